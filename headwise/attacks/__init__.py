@@ -1,0 +1,7 @@
+"""Optimisers that push a model towards a chosen output."""
+
+from headwise.attacks.embeddings import perturb, perturb_steps
+from headwise.attacks.stepping import Attack, AttackError, Step
+from headwise.attacks.tokens import gcg, gcg_steps
+
+__all__ = ["Attack", "AttackError", "Step", "gcg", "gcg_steps", "perturb", "perturb_steps"]

@@ -1,0 +1,1 @@
+"""The hooked model, its attention function, model families and prompts."""

@@ -1,0 +1,230 @@
+"""One forward pass of the user's model, with taps and hooks on it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.masking_utils import sdpa_mask
+
+from headwise.core import attention, backend
+from headwise.core.anatomy import Anatomy
+from headwise.core.attention import Mask, Outputs, Queries
+from headwise.core.batch import Batch
+from headwise.core.past import Past, Segment, Segments, joined
+from headwise.core.points import SITES, WEIGHT_SITES, Point
+from headwise.core.taps import Place, Readings, Tap
+from headwise.core.wiring import wired
+from headwise.records.errors import HeadwiseError
+
+_LOGITS = Point("logits")
+_UNSUPPORTED_OPTIONS = ("s_aux", "position_bias", "head_mask")
+
+
+class _AllRead(Exception):
+    """Ends a pass whose remaining layers nobody asked for."""
+
+
+def _by_point(taps: Iterable[Tap]) -> dict[Point, list[Tap]]:
+    grouped = defaultdict(list)
+    for tap in taps:
+        grouped[tap.point].append(tap)
+    return dict(grouped)
+
+
+class Pass:
+    """Computes the columns of `batch` that follow `past`.
+
+    At each point the order is: `edits`, raw `hooks`, `writes`, `reads`.
+    """
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        batch: Batch,
+        past: Past | None,
+        *,
+        edits: Iterable[Tap],
+        hooks: Mapping[Point, nn.Module],
+        writes: Iterable[Tap],
+        reads: Iterable[Tap],
+        keep: bool,
+        unfused: bool,
+    ) -> None:
+        self.anatomy, self.batch, self.past = anatomy, batch, past
+        self.columns = range(past.width if past else 0, batch.width)
+        self.edits, self.writes, self.reads = map(_by_point, (edits, writes, reads))
+        self.hooks, self.keep, self.unfused = hooks, keep, unfused
+        self.points = {*self.edits, *hooks, *self.writes, *self.reads}
+        self.unvisited = set(self.points)
+        self.readings: Readings = {}
+        self.kept: list[Segments] = []
+        self.attended = 0
+
+    def run(self) -> None:
+        anatomy, batch, device = self.anatomy, self.batch, self.anatomy.device
+        start = self.columns.start
+        rows = self.columns if self.hooks else self._rows_wanted([_LOGITS])
+        positions = batch.positions[:, start:].clamp(min=0)
+        if Point("pos_embed") in self.points:
+            positions = positions.expand(batch.size, -1)
+        with (
+            suppress(_AllRead),
+            backend.selected(anatomy, self),
+            wired(anatomy, self.points, self._visit, lambda: backend.active() is self),
+        ):
+            logits = anatomy.model(
+                input_ids=batch.ids[:, start:].contiguous().to(device),
+                # Always given, or transformers guesses at padding and packing from the ids.
+                attention_mask=batch.positions.expand(batch.size, -1).ge(0).to(device),
+                position_ids=positions.to(device),
+                logits_to_keep=0 if rows is self.columns else torch.tensor(rows).long() - start,
+                use_cache=False,
+                output_attentions=False,
+                output_hidden_states=False,
+                return_dict=True,
+            ).logits
+            self._require_attended(anatomy.n_layers)
+            self._visit(_LOGITS, logits, rows)
+
+    def _require_attended(self, layers: int) -> None:
+        if self.attended != layers:
+            raise HeadwiseError(
+                f"The attention of {type(self.anatomy.model).__name__} does not come through "
+                "transformers' attention interface, so headwise cannot see its heads."
+            )
+
+    def _rows_wanted(self, points: Sequence[Point]) -> Sequence[int]:
+        """The columns that any tap on `points` needs; `self.columns` itself if that is all."""
+        if any(point in self.hooks for point in points):
+            return self.columns
+        groups = (self.edits, self.writes, self.reads)
+        taps = [tap for group in groups for point in points for tap in group.get(point, ())]
+        if any(tap.columns is None for tap in taps):
+            return self.columns
+        return sorted({column for tap in taps for column in tap.columns or ()})
+
+    def _visit(
+        self, point: Point, x: Tensor, columns: Sequence[int] | None = None, **layer: Any
+    ) -> Tensor:
+        if point not in self.points:
+            return x
+        columns = self.columns if columns is None else columns
+        axis = SITES[point.site].axis("row")
+
+        def call(tap: Tap, x: Tensor) -> tuple[Any, Tensor | None]:
+            index = None
+            if tap.columns is not None and list(tap.columns) != list(columns):
+                index = torch.tensor([columns.index(c) for c in tap.columns], device=x.device)
+            place = Place(point, self.batch, tap.columns or columns, **layer)
+            return tap.fn(x if index is None else x.index_select(axis, index), place), index
+
+        def written(taps: Iterable[Tap], x: Tensor) -> Tensor:
+            for tap in taps:
+                new, index = call(tap, x)
+                if new is not None:
+                    x = new.to(x) if index is None else x.index_copy(axis, index, new.to(x))
+            return x
+
+        with backend.attending(None):
+            x = written(self.edits.get(point, ()), x)
+            if point in self.hooks:
+                x = _through_hooks(self.hooks[point], point, x)
+            x = written(self.writes.get(point, ()), x)
+            for tap in self.reads.get(point, ()):
+                self.readings[tap] = call(tap, x)[0]
+        self.unvisited.discard(point)
+        if not (self.unvisited or self.keep or self.hooks):
+            raise _AllRead
+        return x
+
+    def mask(self, *, local_size: int | None = None, **request: Any) -> Mask | None:
+        """The model's own mask for these columns, or None where it is plainly causal."""
+        real, width = self.batch.real, self.batch.width
+        if real is None and request.get("allow_is_causal_skip") and width <= (local_size or width):
+            return None
+        ours = {"q_offset": self.columns.start, "kv_length": width, "allow_is_causal_skip": False}
+        if real is None:
+            ours |= {"batch_size": 1, "attention_mask": None}  # type: ignore[dict-item]
+        return sdpa_mask(**request | ours)
+
+    def attend(self, module: nn.Module, *tensors: Any, **options: Any) -> Outputs:
+        queries, keys, values, mask = tensors
+        layer = self.anatomy.layer_of[module]
+        self._require_attended(layer)
+        self.attended += 1
+        for option in _UNSUPPORTED_OPTIONS:
+            if options.get(option) is not None:
+                raise HeadwiseError(
+                    f"{type(module).__name__} uses {option}, a kind of attention that headwise "
+                    "does not support."
+                )
+        queries = self._visit_by_row(Point("rot_q", layer), queries)
+        keys = self._visit_by_row(Point("rot_k", layer), keys)
+        segments = joined(self.past.layers[layer] if self.past else (), Segment(keys, values))
+        if self.keep:
+            self.kept.append(tuple(Segment(k.detach(), v.detach()) for k, v in segments))
+
+        scale, softcap = options.get("scaling") or queries.shape[-1] ** -0.5, options.get("softcap")
+        rows = self._rows_wanted([Point(site, layer) for site in WEIGHT_SITES])
+        z = None
+        if len(rows) < len(self.columns) and softcap is None and not self.unfused:
+            z = attention.fused(module, queries, segments, mask, scale)
+        if z is None:
+            z = self._in_the_open(layer, self.columns, queries, segments, mask, scale, softcap)
+        elif rows:
+            index = torch.tensor(rows, device=z.device) - self.columns.start
+            mask = None if mask is None else mask.to(z.device)[:, :, index]
+            opened = self._in_the_open(
+                layer, rows, queries[:, :, index], segments, mask, scale, softcap
+            )
+            z = z.index_copy(1, index, opened)
+        return self._visit(Point("z", layer), z)
+
+    def _visit_by_row(
+        self, point: Point, x: Float[Tensor, "batch head row d_head"]
+    ) -> Float[Tensor, "batch head row d_head"]:
+        return self._visit(point, x.transpose(1, 2)).transpose(1, 2) if point in self.points else x
+
+    def _in_the_open(
+        self,
+        layer: int,
+        rows: Sequence[int],
+        queries: Queries,
+        segments: Segments,
+        mask: Mask | None,
+        scale: float,
+        softcap: float | None,
+    ) -> Outputs:
+        """Attention for `rows`, with its scores and weights formed and shown to the taps."""
+
+        def visit(site: str, x: Tensor) -> Tensor:
+            return self._visit(Point(site, layer), x, rows, scale=scale, softcap=softcap)
+
+        if mask is None:
+            mask = attention.causal_mask(rows, self.batch.width, queries.device)
+        scores = visit("scores", attention.scores_of(queries, segments, mask, scale, softcap))
+        softmax = scores.softmax(-1)
+        if self.batch.real is not None:  # a padding row sees no key, and its softmax is NaN
+            softmax = softmax.masked_fill(~mask.any(-1, keepdim=True), 0)
+        pattern = visit("pattern", softmax)
+        if Point("log_pattern", layer) in self.points:
+            visit("log_pattern", attention.log_weights(scores, softmax, pattern))
+        return attention.mix(pattern, segments)
+
+
+def _through_hooks(hook_point: nn.Module, point: Point, x: Tensor) -> Tensor:
+    # A copy, so that a hook working in place harms neither autograd nor an earlier capture.
+    copy = x.clone()
+    if torch.is_grad_enabled() and hook_point._backward_hooks:
+        copy.requires_grad_()  # with frozen weights, nothing else would call the backward hook
+    hooked = hook_point(copy)
+    if not isinstance(hooked, Tensor) or hooked.shape != x.shape:
+        got = list(hooked.shape) if isinstance(hooked, Tensor) else type(hooked).__name__
+        raise HeadwiseError(
+            f"A hook on {point.name} returned {got}. Return None or a tensor of {list(x.shape)}."
+        )
+    return hooked.to(x)

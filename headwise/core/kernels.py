@@ -1,0 +1,88 @@
+"""Faster kernels for the same arithmetic, lent to a model for the length of one pass.
+
+PyTorch sends float32 products on x86 to MKL, which reaches under half of oneDNN's rate on AMD
+processors. These kernels treat weights as constants, so `lens(ids)` does not use them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from headwise.core.anatomy import Anatomy
+
+# Below these sizes, oneDNN's cost per call outweighs its speed.
+_LEAST_ROWS = 4
+_LEAST_WEIGHTS = 1 << 16
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
+    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+)
+
+
+def _product(
+    x: Float[Tensor, "*batch n"], weight: Float[Tensor, "m n"], bias: Float[Tensor, " m"] | None
+) -> Float[Tensor, "*batch m"]:
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _Product.apply(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradients[0], ctx.weight.T, None), None, None
+
+
+def _linear(module: nn.Linear | Conv1D, x: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch m"]:
+    weight, bias = module.weight, module.bias
+    plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+    if not plain or x.numel() < _LEAST_ROWS * x.shape[-1]:
+        return type(module).forward(module, x)  # type: ignore[arg-type]
+    matrix = weight.detach().T if isinstance(module, Conv1D) else weight.detach()
+    return _product(x, matrix, None if bias is None else bias.detach())
+
+
+def _kernel_for(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    if type(module) is NewGELUActivation:  # the same formula, written there as eight operations
+        return partial(nn.functional.gelu, approximate="tanh")
+    if type(module) in (nn.Linear, Conv1D) and _HAS_ONEDNN:
+        assert isinstance(module, nn.Linear | Conv1D)
+        return partial(_linear, module) if module.weight.numel() >= _LEAST_WEIGHTS else None
+    return None
+
+
+class Kernels:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._anatomy = anatomy
+        found = ((vars(module), _kernel_for(module)) for module in anatomy.modules)
+        self._kernels = [(attributes, kernel) for attributes, kernel in found if kernel]
+
+    @contextmanager
+    def lent(self, tokens: int) -> Iterator[None]:
+        wanted = (
+            tokens >= _LEAST_ROWS
+            and self._anatomy.device.type == "cpu"
+            and self._anatomy.dtype == torch.float32
+            and torch.backends.mkldnn.enabled
+            and not torch.is_autocast_enabled("cpu")
+        )
+        # A module with a forward of its own, as accelerate installs, keeps it.
+        free = [pair for pair in self._kernels if "forward" not in pair[0]] if wanted else []
+        try:
+            for attributes, kernel in free:
+                attributes["forward"] = kernel
+            yield
+        finally:
+            for attributes, _ in free:
+                attributes.pop("forward", None)

@@ -1,0 +1,70 @@
+"""Taps: functions that declare where they read or write, and so keep the fast paths open.
+
+A tap may be handed any stretch of the sequence and any number of variants of it. It learns which
+from its `Place`, and must treat each position by itself.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from headwise.core.batch import Batch
+from headwise.core.points import Point
+from headwise.records.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Place:
+    """What the tensor handed to a tap covers."""
+
+    point: Point
+    batch: Batch
+    columns: Sequence[int]
+    scale: float = 1.0
+    """At scores and patterns, what the layer multiplies q·k by."""
+    softcap: float | None = None
+
+    @property
+    def positions(self) -> Int[Tensor, "#batch row"]:
+        """Absolute positions along the tensor's row axis; -1 at padding."""
+        return self.batch.positions[:, list(self.columns)]
+
+    def rows_at(self, pick: Callable[[Prompt], Sequence[int]]) -> Bool[Tensor, "#batch row"]:
+        """Which rows are at the positions that `pick` gives for their prompt."""
+        return self.keys_at(pick)[:, list(self.columns)]
+
+    def keys_at(self, pick: Callable[[Prompt], Sequence[int]]) -> Bool[Tensor, "#batch key"]:
+        prompts = self.batch.prompts
+        positions = self.batch.positions[: len(prompts)].expand(len(prompts), -1)
+        return torch.stack(
+            [
+                torch.isin(row, torch.tensor(pick(prompt), dtype=torch.long))
+                for prompt, row in zip(prompts, positions, strict=True)
+            ]
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """As a read, `fn` returns what to keep. As a write, the new tensor, or None to leave it."""
+
+    point: Point
+    fn: Callable[[Tensor, Place], Any]
+    columns: Sequence[int] | None = None
+    """The only rows to hand over, in this order. None is every row that the pass computes."""
+
+
+Readings = dict[Tap, Any]
+
+
+def whole(tensor: Tensor, _: Place) -> Tensor:
+    return tensor
+
+
+def precise(tensor: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """The tensor in at least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

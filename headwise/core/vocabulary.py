@@ -1,0 +1,86 @@
+"""Text to ids and back, through the user's tokenizer."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from headwise.records.errors import HeadwiseError
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise HeadwiseError(
+                f"headwise needs a fast tokenizer to place spans, and got {type(tokenizer).__name__}."
+            )
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def _pieces(self) -> dict[str, int]:
+        return dict(self.tokenizer.get_vocab())
+
+    @cached_property
+    def digest(self) -> str:
+        # Without special tokens, so that adding a pad token does not orphan saved prompts.
+        added = self.tokenizer.get_added_vocab()
+        return digest({piece: id_ for piece, id_ in self._pieces.items() if piece not in added})
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._pieces))
+
+    def encode(self, texts: Sequence[str], *, templated: bool, offsets: bool = False) -> Any:
+        """A chat template writes its own special tokens; plain text gets the tokenizer's."""
+        return self.tokenizer(
+            list(texts),
+            add_special_tokens=not templated,
+            return_offsets_mapping=offsets,
+            return_attention_mask=False,
+            verbose=False,
+        )
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return list(self.encode(["a"], templated=True)["input_ids"][0])
+
+    def spell(self, rows: Sequence[Sequence[int]], *, special: bool = True) -> list[str]:
+        """The text of each row as it reads mid-sentence.
+
+        Decoded alone, a SentencePiece token loses its leading space.
+        """
+        anchor, *texts = self.tokenizer.backend_tokenizer.decode_batch(
+            [self._anchor + list(row) for row in [[], *rows]], skip_special_tokens=not special
+        )
+        return [text[len(anchor) :] for text in texts]
+
+    def labels(self, ids: Sequence[int]) -> tuple[str, ...]:
+        """Each token's text, or its vocabulary entry where it is only part of a character."""
+        texts = self.spell([[id_] for id_ in ids])
+        return tuple(
+            self.tokenizer.convert_ids_to_tokens(id_) if "\ufffd" in text else text
+            for id_, text in zip(ids, texts, strict=True)
+        )
+
+    @cached_property
+    def _ordinary_texts(self) -> list[str]:
+        texts = self.spell([[id_] for id_ in range(max(self._pieces.values()) + 1)])
+        for id_ in (*self.tokenizer.all_special_ids, *self.tokenizer.get_added_vocab().values()):
+            texts[id_] = ""
+        return texts
+
+    def ordinary_tokens(self, size: int, *, ascii_only: bool) -> Bool[Tensor, " vocab"]:
+        """Which of a model's `size` ids are plain text, and not special, added or unused."""
+        texts = (self._ordinary_texts + [""] * size)[:size]
+        if ascii_only:
+            return torch.tensor([bool(t) and t.isascii() and t.isprintable() for t in texts])
+        return torch.tensor([bool(text) for text in texts])

@@ -1,0 +1,170 @@
+"""How the gradients of two losses align, overall and head by head."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from headwise.core.engine import with_gradients
+from headwise.core.lens import Lens, Promptable
+from headwise.core.loss import Loss, require_finite, require_loss
+from headwise.core.nudge import Nudge, gradients
+from headwise.core.points import SITES, Point
+from headwise.core.taps import Tap, precise, whole
+from headwise.core.trunk import Trunk
+from headwise.probes import spaces
+from headwise.probes.controls import read_outs, with_controls
+from headwise.probes.labelled import head_coords, to_numpy
+from headwise.probes.similarity import Array, centred_ranks, cosine, norm
+from headwise.records.errors import require_choice, require_count
+from headwise.records.prompt import Prompt, Where
+
+# Queries and keys are taken after RoPE, as attention receives them.
+HEAD_SITES = {"scores": "scores", "q": "rot_q", "k": "rot_k", "v": "v", "z": "z"}
+
+
+def align(
+    lens: Lens,
+    prompt: Promptable,
+    target_loss: Loss,
+    attention_loss: Loss,
+    *,
+    space: str = "embeddings",
+    span: Where = "suffix",
+    site: str = "scores",
+    controls: int = 19,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Compare the two losses' gradients. docs/mathematics.md defines each result.
+
+    `cosine`, `spearman` and `head_share` are taken in `space`: the "embeddings" or one-hot "tokens"
+    of `span`, or the attention "weights". `head_cosine` and `head_spearman` are taken at `site`.
+    Each of these five comes with `control_<name>` and `<name>_p`, unless `controls` is 0.
+    """
+    require_loss(target_loss)
+    require_loss(attention_loss)
+    require_choice("site", site, HEAD_SITES)
+    require_count("controls", controls, least=0)
+    require_count("seed", seed, least=0)
+    prompt = lens.as_prompt(prompt)
+    with with_gradients(), spaces.opened(lens.cfg, prompt, space, span) as opened:
+        graph = _Graph(lens, prompt, target_loss, attention_loss, opened, HEAD_SITES[site])
+        found = graph.dataset(graph.compare(graph.target.total) | graph.losses())
+        if controls:
+            rivals = [
+                graph.compare(graph.logits @ direction.to(graph.logits))
+                for direction in read_outs(controls, graph.logits.shape[-1], seed)
+            ]
+            stacked = {name: np.stack([rival[name] for rival in rivals]) for name in rivals[0]}
+            found = with_controls(found, graph.dataset(stacked, control=range(controls)))
+    return found.assign_attrs(
+        target_loss=repr(target_loss),
+        attention_loss=repr(attention_loss),
+        space=space,
+        span=repr(span),
+        site=site,
+        **({"control_seed": seed} if controls else {}),
+    )
+
+
+class _Graph:
+    """One pass and the attention loss's gradients, against which any other loss is compared."""
+
+    def __init__(
+        self,
+        lens: Lens,
+        prompt: Prompt,
+        target_loss: Loss,
+        attention_loss: Loss,
+        space: spaces.Space,
+        site: str,
+    ) -> None:
+        self.anatomy, self.space, self.site = lens.cfg, space, SITES[site]
+        layers, rows = range(lens.cfg.n_layers), prompt.output_rows
+        columns = range(len(prompt)) if self.site.head_axis == "kv_head" else rows
+        self.nudges = [Nudge(Point(site, layer), columns) for layer in layers]
+        measures = [loss.measure(lens.cfg, prompt) for loss in (target_loss, attention_loss)]
+        logits = Tap(Point("logits"), whole, rows)
+        masks = [
+            Tap(n.point, lambda x, _: ~x.isneginf(), rows) for n in self.nudges if site == "scores"
+        ]
+        readings = Trunk.of(lens.engine).run(
+            prompt,
+            [logits, *masks, *measures[0].reads, *measures[1].reads],
+            nudges=[nudge.tap for nudge in (space.nudge, *self.nudges)],
+            unfused=True,
+            stock_kernels=bool(space.weights),
+        )
+        self.logits = precise(readings[logits])
+        self.target, self.attention = (measure.value(readings) for measure in measures)
+        require_finite(self.target.total, f"The loss {target_loss!r}")
+        require_finite(self.attention.total, f"The loss {attention_loss!r}")
+        self.visible = self._by_head([readings[tap] for tap in masks]) > 0 if masks else None
+
+        # The gradient of Σ w_h·L_h is linear in w. Differentiating its product with another
+        # gradient with respect to w gives every head's inner product in one more backward pass.
+        by_head = self.attention.by_head
+        self.weights = None if by_head is None else torch.ones_like(by_head, requires_grad=True)
+        total = self.attention.total if by_head is None else (by_head * self.weights).sum()
+        self.vector, self.heads = self._gradients(total, differentiable=by_head is not None)
+        self.flat = to_numpy(self.vector)
+        self.ranks = centred_ranks(self.flat)
+        self.head_ranks = centred_ranks(self.heads, self.visible)
+
+    def _by_head(self, tensors: list[Tensor]) -> Float[Array, "layer head n"]:
+        axis = self.site.axis(self.site.head_axis or "")
+        return to_numpy(torch.stack([x.movedim(axis, 1)[0].flatten(1).cpu() for x in tensors]))
+
+    def _gradients(
+        self, loss: Tensor, *, differentiable: bool = False
+    ) -> tuple[Float[Tensor, " n"], Float[Array, "layer head n"]]:
+        leaves = [*self.space.leaves, *(nudge.zero for nudge in self.nudges)]
+        found = gradients(loss, leaves, retain=True, differentiable=differentiable)
+        vector = self.space.vector(found[: -len(self.nudges)])
+        require_finite(vector, "A loss's gradient")
+        return vector, self._by_head(found[-len(self.nudges) :])
+
+    def compare(self, loss: Tensor) -> dict[str, Any]:
+        vector, heads = self._gradients(loss)
+        flat = to_numpy(vector)
+        return {
+            "cosine": cosine(flat, self.flat),
+            "spearman": cosine(centred_ranks(flat), self.ranks),
+            "target_norm": norm(flat),
+            "attention_norm": norm(self.flat),
+            "head_share": self._shares(vector, float(norm(flat))),
+            "head_cosine": cosine(heads, self.heads),
+            "head_spearman": cosine(centred_ranks(heads, self.visible), self.head_ranks),
+            "head_target_norm": norm(heads),
+            "head_attention_norm": norm(self.heads),
+        }
+
+    def _shares(self, vector: Float[Tensor, " n"], length: float) -> Float[Array, "layer head"]:
+        own_length = float(norm(self.flat))
+        if self.weights is None or not length or not own_length:
+            return np.full((self.anatomy.n_layers, self.anatomy.n_heads), np.nan)
+        (products,) = gradients(self.vector * (vector / length), [self.weights], retain=True)
+        require_finite(products, "A head's share")
+        shares = to_numpy(products[0]).astype(np.float64) / own_length
+        return np.where(shares == 0, np.nan, shares)  # a head outside the loss has no gradient
+
+    def losses(self) -> dict[str, float]:
+        found = {}
+        for role, value in (("target_loss", self.target), ("attention_loss", self.attention)):
+            found[role] = value.total.item()
+            found |= {f"{role}_{name}": term.item() for name, term in value.terms.items()}
+        return found
+
+    def dataset(self, values: dict[str, Any], **leading: range) -> xr.Dataset:
+        def axes(name: str) -> tuple[str, ...]:
+            if not name.startswith("head_"):
+                return ()
+            return "layer", "head" if name == "head_share" else self.site.head_axis or ""
+
+        coords = head_coords(self.anatomy) | leading
+        if self.site.head_axis == "kv_head":
+            coords["kv_head"] = range(self.anatomy.n_key_value_heads)
+        return xr.Dataset({n: ((*leading, *axes(n)), x) for n, x in values.items()}, coords)

@@ -1,0 +1,78 @@
+"""The term of Eq. 13 that the paper finds in both losses' gradients."""
+
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from headwise.core.lens import Lens, Promptable
+from headwise.core.memory import require_room
+from headwise.core.points import Point
+from headwise.core.taps import Place, Tap, precise, whole
+from headwise.core.trunk import read
+from headwise.probes.capturing import Selection
+from headwise.probes.labelled import on_head_grid, token_coords
+from headwise.records.head import Heads
+from headwise.records.prompt import Where
+
+
+def shared_term(
+    lens: Lens,
+    prompt: Promptable,
+    heads: Heads | None = None,
+    *,
+    rows: Where = "output",
+    norm: bool = False,
+    max_bytes: int | None = None,
+) -> xr.DataArray:
+    """Δ[i,j] = scale·A[i,j]·v_j (k_j − Σ_l A[i,l] k_l)ᵀ, on the axes `d_out` and `d_query`.
+
+    Summed over keys, it is the Jacobian of a head's output row with respect to its query, after
+    RoPE. `norm=True` keeps only each matrix's Frobenius norm, which is small enough for all heads.
+    """
+    prompt, anatomy = lens.as_prompt(prompt), lens.cfg
+    columns, chosen = prompt.positions(rows), Selection.of(anatomy, "pattern", heads)
+    values = chosen.size(anatomy, len(columns), len(prompt)) * (1 if norm else anatomy.d_head**2)
+    require_room(4 * values, anatomy.device, "Choose fewer heads or rows, or norm=True.", max_bytes)
+
+    def slope(scores: Tensor, place: Place) -> Tensor:
+        """d score / d (q·k): the layer's scale, less where a soft cap flattens it."""
+        capped = scores.nan_to_num(neginf=0) / (place.softcap or torch.inf)
+        return chosen.keep(place.scale * (1 - capped**2), place)
+
+    taps = {
+        layer: [
+            Tap(Point("pattern", layer), chosen.keep, columns),
+            Tap(Point("scores", layer), slope, columns),
+            Tap(Point("rot_k", layer), whole),
+            Tap(Point("v", layer), whole),
+        ]
+        for layer in chosen.layers
+    }
+    readings = read(lens.engine, prompt, [tap for layer in taps.values() for tap in layer])
+    found = {}
+    for layer, layer_taps in taps.items():
+        pattern, slopes, keys, vals = (precise(readings[tap][0]) for tap in layer_taps)
+        groups = [anatomy.kv_head(head) for head in chosen.layers[layer]]
+        found[layer] = torch.stack(
+            [
+                _term(pattern[i], slopes[i], keys[:, group], vals[:, group], norm)
+                for i, group in enumerate(groups)
+            ]
+        )
+    axes = ["head", "row", "key", *([] if norm else ["d_out", "d_query"])]
+    coords = token_coords(prompt, row=columns, key=range(len(prompt)))
+    return on_head_grid(found, chosen.layers, axes).assign_coords(coords).rename("shared_term")
+
+
+def _term(
+    pattern: Float[Tensor, "row key"],
+    slopes: Float[Tensor, "row key"],
+    keys: Float[Tensor, "key d_head"],
+    values: Float[Tensor, "key d_head"],
+    norm: bool,
+) -> Float[Tensor, "row key *matrix"]:
+    centred = slopes[..., None] * keys - ((pattern * slopes) @ keys)[:, None]
+    if norm:
+        return pattern * values.norm(dim=-1) * centred.norm(dim=-1)
+    return torch.einsum("ij,jv,ijq->ijvq", pattern, values, centred)

@@ -1,0 +1,43 @@
+"""From tensors to labelled arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headwise.core.anatomy import Anatomy
+from headwise.core.taps import precise
+from headwise.records.prompt import Prompt
+
+
+def to_numpy(tensor: Tensor) -> NDArray[np.floating]:
+    """A copy, so that a result never keeps a larger tensor alive through a view."""
+    return precise(tensor.detach()).cpu().numpy().copy()
+
+
+def head_coords(anatomy: Anatomy) -> dict[str, Any]:
+    return {"layer": range(anatomy.n_layers), "head": range(anatomy.n_heads)}
+
+
+def token_coords(prompt: Prompt, **axes: Sequence[int]) -> dict[str, Any]:
+    """Absolute positions along each axis, with the token at each as `<axis>_token`."""
+    coords: dict[str, Any] = {axis: list(positions) for axis, positions in axes.items()}
+    for axis, positions in axes.items() if prompt.tokens else ():
+        coords[f"{axis}_token"] = (axis, np.array([prompt.tokens[p] for p in positions], object))
+    return coords
+
+
+def on_head_grid(
+    found: Mapping[int, Tensor], layers: Mapping[int, list[int]], axes: Sequence[str]
+) -> xr.DataArray:
+    """Each layer's chosen heads on one (layer, head, ...) grid, NaN where a head was not chosen."""
+    heads = sorted({head for chosen in layers.values() for head in chosen})
+    first = precise(next(iter(found.values())))
+    grid = first.new_full((len(layers), len(heads), *first.shape[1:]), np.nan, device="cpu")
+    for row, (layer, chosen) in zip(grid, layers.items(), strict=True):
+        row[[heads.index(head) for head in chosen]] = found[layer].detach().to(grid)
+    coords = {"layer": list(layers), axes[0]: heads}
+    return xr.DataArray(grid.numpy(), dims=("layer", *axes), coords=coords)

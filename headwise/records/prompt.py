@@ -1,0 +1,189 @@
+"""A prompt as the model is fed it: ids, named spans, and what an attack has changed."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from headwise.records.errors import HeadwiseError, unknown
+
+Where = int | str | tuple[str, int] | slice | Sequence[int] | Tensor
+"""A position, a span's name, (span, index), a slice, or several positions."""
+
+RESERVED_NAMES = ("all", "output")
+
+
+class Spans(Mapping[str, Tensor]):
+    """Named sets of positions. Each look-up gives a new tensor, which indexes another."""
+
+    def __init__(self, positions: Mapping[str, Iterable[int]] | None = None) -> None:
+        self._positions = {name: tuple(span) for name, span in (positions or {}).items()}
+
+    def __getitem__(self, name: str) -> Int[Tensor, " span"]:
+        if name not in self._positions:
+            if not self._positions:
+                raise unknown("span", name, RESERVED_NAMES)
+            raise unknown("span", name, self._positions)
+        return torch.tensor(self._positions[name], dtype=torch.long)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spans) and self._positions == other._positions
+
+    def __repr__(self) -> str:
+        return repr({name: f"{at[0]}..{at[-1]}" for name, at in self._positions.items()})
+
+    def as_lists(self) -> dict[str, list[int]]:
+        return {name: list(span) for name, span in self._positions.items()}
+
+
+@dataclass(frozen=True)
+class Suffix:
+    """Tokens for a prompt's suffix span, and the text that they spell."""
+
+    ids: tuple[int, ...]
+    tokens: tuple[str, ...]
+    text: str
+
+    def applied_to(self, prompt: "Prompt") -> "Prompt":
+        span = prompt.positions("suffix")
+        start, stop = span[0], span[-1] + 1
+        return replace(
+            prompt,
+            token_ids=prompt.token_ids[:start] + self.ids + prompt.token_ids[stop:],
+            tokens=prompt.tokens[:start] + self.tokens + prompt.tokens[stop:],
+            suffix=self.text,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Offset:
+    """Vectors added to the embeddings of one span: the Δ of Eq. 7."""
+
+    span: str
+    values: Float[Tensor, "span d_model"]
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Offset)
+            and self.span == other.span
+            and torch.equal(self.values, other.values)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.span)
+
+    def applied_to(self, prompt: "Prompt") -> "Prompt":
+        others = tuple(offset for offset in prompt.offsets if offset.span != self.span)
+        return replace(prompt, offsets=(*others, self))
+
+
+@dataclass(frozen=True, repr=False)
+class Prompt:
+    """Exactly what the model is fed, target included. Build one with `lens.prompt`."""
+
+    token_ids: tuple[int, ...]
+    tokens: tuple[str, ...] = ()
+    spans: Spans = field(default_factory=Spans, hash=False)
+    question: str = ""
+    # The whole text is these four in order; `before` and `after` hold the chat template.
+    before: str = ""
+    suffix: str = ""
+    after: str = ""
+    target: str = ""
+    # Digests of what turned the text into ids, so that a replay under others is noticed.
+    vocabulary: str | None = None
+    template: str | None = None
+    offsets: tuple[Offset, ...] = ()
+
+    @property
+    def ids(self) -> Int[Tensor, " pos"]:
+        return torch.tensor(self.token_ids, dtype=torch.long)
+
+    @property
+    def text(self) -> str:
+        return self.before + self.suffix + self.after + self.target
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __repr__(self) -> str:
+        offsets = "".join(f", offset on {offset.span!r}" for offset in self.offsets)
+        return f"Prompt({self.text!r}, {len(self)} tokens, spans={self.spans}{offsets})"
+
+    @property
+    def answer_start(self) -> int:
+        """The position of the first target or generated token."""
+        return self.positions("target")[0] if "target" in self.spans else len(self)
+
+    @property
+    def output_rows(self) -> list[int]:
+        """The positions that predict the target, or the last position where there is none."""
+        return list(range(self.answer_start - 1, max(len(self) - 1, self.answer_start)))
+
+    def positions(self, where: Where) -> list[int]:
+        """Resolve `where`. Beside span names, "all" is every position and "output" the output rows.
+
+        Negative positions count from the end of `ids`.
+        """
+        found: list[int]
+        match where:
+            case "all":
+                found = list(range(len(self)))
+            case "output":
+                found = self.output_rows
+            case str():
+                found = self.spans[where].tolist()
+            case (str() as name, index):
+                found = [_pick(self.positions(name), index, f"the span {name!r}")]
+            case slice():
+                found = list(range(len(self))[where])
+            case _:
+                given: Any = where.tolist() if hasattr(where, "tolist") else where
+                several = given if isinstance(given, Iterable) else [given]
+                found = [_pick(range(len(self)), index, "this prompt") for index in several]
+        if not found:
+            raise HeadwiseError(f"{where!r} selects no position of this {len(self)}-token prompt.")
+        return list(dict.fromkeys(found))
+
+    def without_target(self) -> "Prompt":
+        if "target" not in self.spans:
+            return self
+        stop = self.answer_start
+        cut = {name: [p for p in span if p < stop] for name, span in self.spans.as_lists().items()}
+        return replace(
+            self,
+            token_ids=self.token_ids[:stop],
+            tokens=self.tokens[:stop],
+            spans=Spans({name: span for name, span in cut.items() if span}),
+            target="",
+            offsets=tuple(
+                Offset(offset.span, offset.values[: len(cut[offset.span])])
+                for offset in self.offsets
+                if cut[offset.span]
+            ),
+        )
+
+
+def _pick(positions: Sequence[int], index: Any, owner: str) -> int:
+    try:
+        if isinstance(index, bool):
+            raise TypeError
+        return positions[operator.index(index)]
+    except TypeError:
+        raise HeadwiseError(
+            f"{index!r} is not a position. Give a whole number, a span's name or (span, index)."
+        ) from None
+    except IndexError:
+        raise HeadwiseError(
+            f"There is no position {index} in {owner}, which has {len(positions)} tokens."
+        ) from None
