@@ -34,7 +34,7 @@ def perturb_steps(
     steps: int = 80,
     budget: float | None = 0.5,
     norm: Literal["l2", "linf"] = "l2",
-    lr: float = 0.02,
+    lr: float = 0.05,
     jitter: float = 0.0,
     seed: int = 0,
     record: Recording = None,

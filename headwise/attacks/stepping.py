@@ -17,7 +17,7 @@ from headwise.core.lens import Lens
 from headwise.core.loading import provenance
 from headwise.core.protocols import Recorder
 from headwise.core.taps import Tap
-from headwise.records.errors import HeadwiseError, require_count
+from headwise.records.errors import HeadwiseError, name_of, require_count
 from headwise.records.prompt import Prompt
 from headwise.records.run import Change, Run
 
@@ -64,7 +64,7 @@ class _Function(Recorder):
         return found if isinstance(found, xr.Dataset) else xr.Dataset(found)
 
     def __repr__(self) -> str:
-        return getattr(self.fn, "__name__", type(self.fn).__name__)
+        return name_of(self.fn)
 
 
 class _Finished(NamedTuple):
@@ -180,8 +180,8 @@ class Attack(Iterator[Step]):
         """A step is measured under the edits it was taken under, even after their block ended."""
         if finished.hooks != self._hooks():
             raise HeadwiseError(
-                f"Step {finished.step.index} was taken under other raw hooks than are attached now. "
-                "Call run() while they are."
+                f"Step {finished.step.index} was taken under other raw hooks than those now on. "
+                "Call run() before removing them."
             )
         engine = self._lens.engine
         present, engine.edits = engine.edits, finished.edits
@@ -204,7 +204,7 @@ def _as_recorders(record: Recording) -> list[Recorder]:
     for each in given:
         if isinstance(each, type) or not (isinstance(each, Recorder) or callable(each)):
             raise HeadwiseError(
-                f"Cannot record {each!r}. Give probes.Alignment(...), or a function of (lens, prompt)."
+                f"Cannot record {each!r}. Give probes.Alignment(...) or a function(lens, prompt)."
             )
     return [each if isinstance(each, Recorder) else _Function(each) for each in given]
 

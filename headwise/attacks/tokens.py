@@ -12,7 +12,7 @@ from headwise.attacks.objective import Objective
 from headwise.attacks.stepping import Attack, Move, Recording
 from headwise.core.lens import Lens, Promptable
 from headwise.core.loss import Loss
-from headwise.records.errors import HeadwiseError, require_count
+from headwise.records.errors import HeadwiseError, name_of, require_count
 from headwise.records.prompt import Suffix
 from headwise.records.run import Run
 
@@ -50,7 +50,7 @@ def gcg_steps(
         "width": width,
         "top_k": top_k,
         "ascii_only": ascii_only,
-        "accept": accept and getattr(accept, "__name__", type(accept).__name__),
+        "accept": None if accept is None else name_of(accept),
         "seed": seed,
     }
     return Attack("gcg", objective, search, settings, record, progress)

@@ -146,10 +146,10 @@ class Pass:
         real, width = self.batch.real, self.batch.width
         if real is None and request.get("allow_is_causal_skip") and width <= (local_size or width):
             return None
-        ours = {"q_offset": self.columns.start, "kv_length": width, "allow_is_causal_skip": False}
+        request.update(q_offset=self.columns.start, kv_length=width, allow_is_causal_skip=False)
         if real is None:
-            ours |= {"batch_size": 1, "attention_mask": None}  # type: ignore[dict-item]
-        return sdpa_mask(**request | ours)
+            request.update(batch_size=1, attention_mask=None)
+        return sdpa_mask(**request)
 
     def attend(self, module: nn.Module, *tensors: Any, **options: Any) -> Outputs:
         queries, keys, values, mask = tensors

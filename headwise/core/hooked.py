@@ -29,7 +29,8 @@ class HookedModel(HookedRootModule):
         self.cfg = anatomy
         self.blocks = nn.ModuleList(nn.Module() for _ in anatomy.blocks)
         for block in self.blocks:
-            block.attn = nn.Module()
+            # The cache finds what writes to the stream by these two names.
+            block.attn, block.mlp = nn.Module(), nn.Module()
         self._points = {point.name: point for point in hookable_points(anatomy)}
         for name in self._points:
             parent, _, leaf = name.rpartition(".")
@@ -65,6 +66,8 @@ class HookedModel(HookedRootModule):
         self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), *args: Any, **kwargs: Any
     ) -> Iterator[Any]:
         """Attach raw hooks for the length of a block. Names are checked before any is attached."""
+        forward: Any
+        backward: Any
         forward, backward = (
             [(name, hook) for names, hook in hooks for name in self._matching(names)]
             for hooks in (fwd_hooks, bwd_hooks)

@@ -67,7 +67,7 @@ class Lens(HookedModel):
         spans: Mapping[str, SpanSpec] | None = None,
         chat: bool | None = None,
     ) -> Prompt:
-        """A question or messages, in the model's chat template if it has one and `chat` is not False.
+        """A question or messages, in the model's chat template unless it has none or `chat=False`.
 
         `suffix` follows the last user message, and `target` is the answer to push towards.
         `spans` names further positions, each by text that occurs once, by (text, occurrence), or
@@ -93,7 +93,7 @@ class Lens(HookedModel):
         return prompt
 
     def as_prompts(self, prompts: Promptable | Sequence[Promptable]) -> list[Prompt]:
-        several = prompts if isinstance(prompts, list | tuple) else [prompts]
+        several: Any = prompts if isinstance(prompts, list | tuple) else [prompts]
         if not several:
             raise HeadwiseError("The list of prompts is empty.")
         return [self.as_prompt(prompt) for prompt in several]
@@ -121,7 +121,7 @@ class Lens(HookedModel):
         logits: Logits = self.engine.run(batch, [tap], stock_kernels=True).readings[tap]
         return logits
 
-    def run_with_cache(
+    def run_with_cache(  # type: ignore[override]
         self,
         inputs: Inputs,
         *,
@@ -169,7 +169,9 @@ class Lens(HookedModel):
                 ):
                     found[f"{point.name}_grad"] = stored(grad, point, positions, device)
         cache = Cache(found, self)
-        return readings[logits].detach(), cache.remove_batch_dim() if remove_batch_dim else cache
+        if remove_batch_dim:
+            cache.remove_batch_dim()
+        return readings[logits].detach(), cache
 
     def loss(self, prompt: Promptable, loss: Loss) -> float:
         require_loss(loss)
@@ -181,7 +183,7 @@ class Lens(HookedModel):
 
     def editing(self, *edits: Edit | Sequence[Edit]) -> AbstractContextManager[None]:
         """Apply `edits`, in order, to everything run through this Lens inside the block."""
-        flat = [
+        flat: Any = [
             edit
             for given in edits
             for edit in (given if isinstance(given, list | tuple) else [given])
@@ -189,7 +191,7 @@ class Lens(HookedModel):
         return editing(self, flat) if flat else nullcontext()
 
     @overload
-    def generate(self, prompt: Promptable, **options: Any) -> Answer: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Promptable, **options: Any) -> Answer: ...
     @overload
     def generate(self, prompt: Sequence[Promptable], **options: Any) -> list[Answer]: ...
     def generate(  # type: ignore[misc]

@@ -42,7 +42,7 @@ def load(
             hub["revision"] = options["revision"] = commit
         family_of(AutoConfig.from_pretrained(name, **hub))  # before gigabytes are downloaded
         tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, device_map=device_map, output_loading_info=True, **options
         )
     except HeadwiseError:
@@ -50,6 +50,7 @@ def load(
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise HeadwiseError(f"Could not load the model {name!r}: {reason}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise HeadwiseError(
             f"The checkpoint {name!r} lacks {len(missing)} weights, such as {missing[0]}, "

@@ -156,7 +156,7 @@ class Prompter:
         if asked is not None and not isinstance(asked, str) and [int(i) for i in asked] != got:
             raise HeadwiseError(
                 f"The suffix's {len(asked)} ids fuse into {len(got)} other tokens when their text "
-                'is tokenised, so no text could give them. Put spaces between them, as in " !" * 20.'
+                'is tokenised, so no text gives them. Put spaces between them, as in " !" * 20.'
             )
 
     def _refuse_huge(self, characters: int) -> None:
@@ -184,8 +184,8 @@ class _Encoded:
         self.target = list(range(len(alone), len(self.ids)))
         if self.ids[: len(alone)] != alone or (target and not self.target):
             raise HeadwiseError(
-                f"The target {target[:30]!r} fuses with the end of the prompt, {body[-30:]!r}, into "
-                "other tokens. Start the target with a space, and end the prompt without one."
+                f"The target {target[:30]!r} fuses with the end of the prompt, {body[-30:]!r}, "
+                "into other tokens. Start the target with a space, and end the prompt without one."
             )
 
     def touching(self, *ranges: range) -> list[int]:

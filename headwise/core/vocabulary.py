@@ -21,7 +21,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise HeadwiseError(
-                f"headwise needs a fast tokenizer to place spans, and got {type(tokenizer).__name__}."
+                f"Placing spans needs a fast tokenizer, and this is a {type(tokenizer).__name__}."
             )
         self.tokenizer = tokenizer
 

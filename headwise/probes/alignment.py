@@ -107,8 +107,10 @@ class _Graph:
         # The gradient of Σ w_h·L_h is linear in w. Differentiating its product with another
         # gradient with respect to w gives every head's inner product in one more backward pass.
         by_head = self.attention.by_head
-        self.weights = None if by_head is None else torch.ones_like(by_head, requires_grad=True)
-        total = self.attention.total if by_head is None else (by_head * self.weights).sum()
+        self.weights, total = None, self.attention.total
+        if by_head is not None:
+            self.weights = torch.ones_like(by_head, requires_grad=True)
+            total = by_head * self.weights
         self.vector, self.heads = self._gradients(total, differentiable=by_head is not None)
         self.flat = to_numpy(self.vector)
         self.ranks = centred_ranks(self.flat)

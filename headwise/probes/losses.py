@@ -12,7 +12,7 @@ from headwise.core.anatomy import Anatomy
 from headwise.core.loss import Loss, Measure, Value
 from headwise.core.points import Point
 from headwise.core.taps import Place, Readings, Tap, precise
-from headwise.records.errors import HeadwiseError, require_number
+from headwise.records.errors import HeadwiseError, name_of, require_number
 from headwise.records.head import Heads, as_heads
 from headwise.records.prompt import Prompt, Where
 
@@ -32,10 +32,10 @@ class TargetLoss(Loss):
     """Eq. 3: the sum over the output rows of −log p(target token)."""
 
     def measure(self, anatomy: Anatomy, prompt: Prompt) -> Measure:
-        targets = target_ids(prompt)
+        targets = target_ids(prompt).tolist()
 
         def surprise(logits: RowLogits, _: Place) -> Float[Tensor, " batch"]:
-            index = targets.to(logits.device).expand(len(logits), -1)[..., None]
+            index = torch.tensor(targets, device=logits.device).expand(len(logits), -1)[..., None]
             return -precise(logits).log_softmax(-1).gather(-1, index).sum((1, 2))
 
         tap = Tap(Point("logits"), surprise, prompt.output_rows)
@@ -57,7 +57,7 @@ class LogitLoss(Loss):
         return Measure([tap], lambda readings: Value(readings[tap]))
 
     def __repr__(self) -> str:
-        return f"LogitLoss({getattr(self.fn, '__name__', 'fn')}, rows={self.rows!r})"
+        return f"LogitLoss({name_of(self.fn)}, rows={self.rows!r})"
 
 
 def one_per_row(values: object, logits: RowLogits, source: str) -> Float[Tensor, " batch"]:

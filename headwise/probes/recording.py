@@ -1,6 +1,6 @@
 """Recording the alignment along an attack."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import xarray as xr
 
@@ -37,7 +37,7 @@ class Alignment(Recorder):
         require_count("controls", self.controls, least=0)
 
     def _align(self, lens: Lens, prompt: Prompt, controls: int) -> xr.Dataset:
-        return align(lens, prompt, **vars(self) | {"controls": controls})
+        return align(lens, prompt, **vars(replace(self, controls=controls)))
 
     def step(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
         found = self._align(lens, prompt, controls=0)

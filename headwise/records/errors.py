@@ -29,6 +29,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
     return UnknownNameError(f"There is no {kind} {name!r}. {hint}")
 
 
+def name_of(function: object) -> str:
+    """For messages and settings. A function's repr holds an address, which differs between runs."""
+    return getattr(function, "__name__", type(function).__name__)
+
+
 def require_choice(kind: str, name: object, known: Iterable[str]) -> None:
     names = list(known)
     if name not in names:

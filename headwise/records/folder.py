@@ -49,7 +49,7 @@ def save_run(run: Run, folder: Path) -> Path:
         "changes": [_dump_change(change, tensors) for change in run.changes],
     }
     results = xr.DataTree.from_dict({group: getattr(run, group) for group in _GROUPS})
-    contents = {
+    contents: dict[str, bytes | memoryview] = {
         _RESULTS: results.to_netcdf(engine="h5netcdf"),
         _OFFSETS: safetensors.torch.save(tensors),
         _MANIFEST: json.dumps(manifest, indent=1).encode(),
@@ -142,7 +142,7 @@ def _dump_prompt(prompt: Prompt, tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def _load_prompt(saved: dict[str, Any], tensors: dict[str, Tensor]) -> Prompt:
-    rebuilt = {
+    rebuilt: dict[str, Any] = {
         "token_ids": tuple(saved["token_ids"]),
         "tokens": tuple(saved["tokens"]),
         "spans": Spans(saved["spans"]),

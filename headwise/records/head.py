@@ -26,7 +26,9 @@ Heads = tuple[int, int] | str | Iterable[tuple[int, int] | str]
 
 
 def as_heads(heads: Heads) -> tuple[Head, ...]:
-    """One head or several, each a `Head`, a pair or text such as "9.6", without repeats."""
+    """One head or several, each a `Head`, a pair or text such as "9.6, 10.0", without repeats."""
+    if isinstance(heads, str):
+        heads = heads.replace(",", " ").split()
     several: Any = list(heads) if isinstance(heads, Iterable) and not _is_one(heads) else [heads]
     if not several:
         raise HeadwiseError("The list of heads is empty.")
@@ -34,9 +36,7 @@ def as_heads(heads: Heads) -> tuple[Head, ...]:
 
 
 def _is_one(heads: Iterable[Any]) -> bool:
-    return isinstance(heads, str) or (
-        isinstance(heads, tuple) and len(heads) == 2 and isinstance(heads[0], Integral)
-    )
+    return isinstance(heads, tuple) and len(heads) == 2 and isinstance(heads[0], Integral)
 
 
 def _as_head(head: Any) -> Head:

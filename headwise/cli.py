@@ -1,0 +1,77 @@
+"""The `headwise` command. Heavy imports wait until a command runs, so that --help is instant."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import headwise as hw
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_INTERRUPTED = 130
+Model = Annotated[str, typer.Argument(help="A Hugging Face model's name, or a folder.")]
+Out = Annotated[Path, typer.Option(help="A new or empty folder for the results.")]
+Seed = Annotated[int, typer.Option(min=0)]
+Dtype = Annotated[Literal["float32", "bfloat16", "float16", "float64"], typer.Option()]
+HeadList = Annotated[str | None, typer.Option(help='Such as "9.6,10.0". All by default.')]
+
+
+@app.callback()
+def _headwise() -> None:
+    """See what each attention head does while a model is pushed towards a chosen output."""
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (hw.HeadwiseError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def align(
+    model: Model,
+    question: Annotated[str, typer.Option(help="What the user asks.")],
+    target: Annotated[str, typer.Option(help="The answer to push the model towards.")],
+    out: Out,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    suffix: Annotated[
+        str, typer.Option(help="The starting suffix.", show_default='" !" 20 times')
+    ] = " !" * 20,
+    steps: Annotated[int, typer.Option(min=0, help="Steps of each attack.")] = 80,
+    width: Annotated[int, typer.Option(min=1, help="GCG's candidates per step.")] = 512,
+    lam: Annotated[float, typer.Option(help="The attention loss's λ.")] = 0.0,
+    heads: HeadList = None,
+    budget: Annotated[float, typer.Option(help="Bound on targeting's relative norm.")] = 0.5,
+    controls: Annotated[int, typer.Option(min=0, help="Controls for the alignment.")] = 19,
+    seed: Seed = 0,
+    dtype: Dtype = "float32",
+) -> None:
+    """Run GCG and attention targeting on one question, and report how their gradients align."""
+    from headwise.records.folder import require_free
+
+    with _short_errors():
+        require_free(out)
+        loss = hw.probes.AttentionLoss(lam=lam, heads=heads)
+        lens = hw.load(model, dtype=dtype)
+        runs = hw.studies.align(
+            lens,
+            lens.prompt(question, system=system, suffix=suffix, target=target),
+            out,
+            attention_loss=loss,
+            steps=steps,
+            width=width,
+            budget=budget,
+            controls=controls,
+            seed=seed,
+        )
+    for run in runs:
+        typer.echo(run)
+    typer.echo(f"Report: {(out / 'report.html').resolve()}")
+    if runs[-1].interrupted:
+        raise typer.Exit(_INTERRUPTED)

@@ -1,0 +1,183 @@
+"""Edits that put other values in place of the activations: zeros, means, or another prompt's."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cache
+from typing import Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwise.core.lens import Lens, Promptable
+from headwise.core.points import SITES, Point
+from headwise.core.taps import Place, precise
+from headwise.core.trunk import read
+from headwise.interventions.sited import Rewrite, SitedEdit, along_rows
+from headwise.probes.capturing import Selection
+from headwise.records.errors import HeadwiseError, require_choice, require_count
+from headwise.records.prompt import Prompt
+
+Activations = dict[Point, Float[Tensor, "1 *axes"]]
+Donor = Callable[[Prompt], tuple[Activations, dict[int, int]]]
+"""For a prompt: the activations to take from, and the row of them for each position edited."""
+
+ABLATIONS = ("zero", "mean", "position_mean", "resample")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patch(SitedEdit):
+    """Take the activations from the prompt `source`.
+
+    `positions` is resolved in each prompt, so a named span may lie elsewhere in the source.
+    Otherwise the two must line up, and generated positions are left alone.
+    """
+
+    source: Promptable | None = None
+
+    def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
+        if self.source is None:
+            raise HeadwiseError("Patch needs the prompt to take from: Patch(heads, source).")
+        source = lens.as_prompt(self.source)
+        taken = activations(lens, source, selection)
+        return _from_donor(lambda prompt: (taken, _paired(self, source, prompt, lens.cfg.n_ctx)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ablate(SitedEdit):
+    """Replace the activations by zeros, or by those of the `reference` prompts.
+
+    "mean" is one vector for each head, over every reference token that the edit would cover.
+    "position_mean" averages position by position over the references that line up with the prompt,
+    and "resample" takes one of those, drawn by `seed` and the prompt's question.
+    """
+
+    to: Literal["zero", "mean", "position_mean", "resample"] = "zero"
+    _: KW_ONLY
+    reference: Promptable | Sequence[Promptable] | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("ablation", self.to, ABLATIONS)
+        require_count("seed", self.seed, least=0)
+        if self.to == "zero" and self.reference is not None:
+            raise HeadwiseError('A reference is not used by to="zero". Choose to="mean".')
+        if self.to != "zero" and self.reference is None:
+            raise HeadwiseError(f"Ablating to {self.to!r} needs reference= prompts.")
+
+    def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
+        if self.reference is None:
+            if self.site == "scores":  # equal scores over the visible keys; the mask stays
+                return lambda x, _: torch.zeros_like(x).masked_fill(x.isneginf(), -torch.inf)
+            return lambda x, _: x.new_zeros(())
+        references = lens.as_prompts(self.reference)
+        if self.to == "mean":
+            means = self._means(lens, selection, references)
+            return lambda _, place: means[place.point]
+        stored = [activations(lens, reference, selection) for reference in references]
+
+        @cache
+        def averaged(members: tuple[int, ...]) -> Activations:
+            return {
+                point: _stacked([stored[i][point] for i in members]).mean(0) for point in stored[0]
+            }
+
+        def donor(prompt: Prompt) -> tuple[Activations, dict[int, int]]:
+            members = tuple(i for i, other in enumerate(references) if _line_up(other, prompt))
+            if not members:
+                raise HeadwiseError(
+                    f"No reference prompt lines up with this one, which has {_lengths(prompt)}. "
+                    'Add some that do, or use to="mean".'
+                )
+            if self.to == "resample":
+                # Another prompt where there is one: the prompt's own values would change nothing.
+                others = [i for i in members if references[i].question != prompt.question]
+                members = (
+                    random.Random(f"{self.seed} {prompt.question}").choice(others or members),
+                )
+            return averaged(members), _paired(self, references[members[0]], prompt, lens.cfg.n_ctx)
+
+        return _from_donor(donor)
+
+    def _means(self, lens: Lens, selection: Selection, references: list[Prompt]) -> Activations:
+        if "key" in SITES[self.site].axes:
+            raise HeadwiseError(f'{self.site!r} has no mean over positions. Use "position_mean".')
+        totals: Activations = {}
+        count = 0
+        for reference in references:
+            covered = self.covered(reference, lens.cfg.n_ctx)
+            rows = [p for p in range(len(reference)) if covered is None or p in covered]
+            count += len(rows)
+            for point, x in activations(lens, reference, selection).items():
+                totals[point] = totals.get(point, 0) + precise(x[:, rows]).sum(1, keepdim=True)
+        if not count:
+            raise HeadwiseError(f"The reference prompts do not reach the steps of {self!r}.")
+        return {point: total / count for point, total in totals.items()}
+
+
+def activations(lens: Lens, prompt: Prompt, selection: Selection) -> Activations:
+    taps = selection.reads(range(len(prompt)))
+    return {tap.point: x for tap, x in read(lens.engine, prompt, taps).items()}
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    if len({tensor.shape for tensor in tensors}) > 1:
+        raise HeadwiseError("The reference prompts' targets differ in length. Leave them out.")
+    return precise(torch.stack(list(tensors)))
+
+
+def _line_up(source: Prompt, prompt: Prompt) -> bool:
+    """`generate` drops a prompt's target, and then the source's does not matter."""
+    same_target = len(source) == len(prompt) or "target" not in prompt.spans
+    return source.answer_start == prompt.answer_start and same_target
+
+
+def _lengths(prompt: Prompt) -> str:
+    target = len(prompt) - prompt.answer_start
+    return f"{prompt.answer_start} tokens" + (f" and a target of {target}" if target else "")
+
+
+def _paired(edit: SitedEdit, source: Prompt, prompt: Prompt, n_ctx: int) -> dict[int, int]:
+    """The source's position for each of the prompt's that is edited."""
+    if (edit.positions is None or "key" in SITES[edit.site].axes) and not _line_up(source, prompt):
+        raise HeadwiseError(
+            f"The prompts do not line up: the source has {_lengths(source)}, and the one edited "
+            f"has {_lengths(prompt)}."
+        )
+    if edit.positions is None:
+        steps = edit.covered(prompt, n_ctx)
+        shared = len(prompt) if steps is None else len(source)
+        return {position: position for position in range(shared)}
+    here, there = prompt.positions(edit.positions), source.positions(edit.positions)
+    if len(here) != len(there):
+        raise HeadwiseError(
+            f"The prompts do not line up: {edit.positions!r} has {len(there)} tokens in the source "
+            f"and {len(here)} in the one edited."
+        )
+    return dict(zip(here, there, strict=True))
+
+
+def _from_donor(donor: Donor) -> Rewrite:
+    def replaced(x: Tensor, place: Place) -> Tensor:
+        site, batch, positions = SITES[place.point.site], place.batch, place.positions
+        new, given = [], []
+        for index, prompt in enumerate(batch.prompts):
+            stored, pairs = donor(prompt)
+            rows = torch.tensor(
+                [pairs.get(p, -1) for p in positions[index % len(positions)].tolist()]
+            )
+            taken = stored[place.point].to(x)
+            taken = taken.index_select(site.axis("row"), rows.clamp(min=0).to(x.device))
+            if "key" in site.axes:
+                keys = batch.positions[index % len(positions)].to(x.device)
+                absent = (keys < 0) | (keys >= taken.shape[-1])
+                blank = -torch.inf if place.point.site == "scores" else 0
+                taken = taken[..., keys.masked_fill(absent, 0)].masked_fill(absent, blank)
+            new.append(taken)
+            given.append(rows >= 0)
+        where = along_rows(torch.stack(given), place.point).to(x.device)
+        return torch.where(where, torch.cat(new), x)
+
+    return replaced

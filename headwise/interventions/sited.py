@@ -1,0 +1,141 @@
+"""What every edit has in common: the site, heads and positions that it is limited to."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise.core.anatomy import Anatomy
+from headwise.core.lens import Lens
+from headwise.core.points import SITES, Point
+from headwise.core.protocols import Edit
+from headwise.core.taps import Place, Tap
+from headwise.probes.capturing import Selection
+from headwise.records.errors import HeadwiseError, require_count
+from headwise.records.head import Head, Heads, as_heads
+from headwise.records.prompt import Prompt, Where
+
+Rewrite = Callable[[Tensor, Place], Tensor]
+"""From the chosen heads' activations to their new values, or to anything that broadcasts so."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SitedEdit(Edit):
+    """`heads` or whole `layers` (neither means all), at `positions` or `steps` (neither means all).
+
+    Positions are those of the prompt. Step s is the row that predicts the answer's token s, whether
+    that token is generated or given as the target.
+    """
+
+    heads: Heads | None = None
+    _: KW_ONLY
+    layers: int | Sequence[int] | None = None
+    site: str = "z"
+    positions: Where | None = None
+    steps: int | slice | Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.heads is not None and self.layers is not None:
+            raise HeadwiseError("Give heads or layers, not both.")
+        if self.positions is not None and self.steps is not None:
+            raise HeadwiseError("Give positions or steps, not both. Two edits can do both.")
+        if self.heads is not None:
+            object.__setattr__(self, "heads", as_heads(self.heads))
+        if isinstance(self.positions, str) and self.positions == "all":
+            object.__setattr__(self, "positions", None)
+        steps = self.steps
+        for step in (steps.start, steps.stop) if isinstance(steps, slice) else _several(steps):
+            if step is not None:
+                require_count("A step", step, least=0)
+
+    @abstractmethod
+    def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
+        """Called once, when the edit is attached."""
+
+    def taps(self, lens: Lens) -> Sequence[Tap]:
+        selection = self.selection(lens.cfg)
+        write = partial(self._write, selection, self.rewriter(lens, selection), lens.cfg.n_ctx)
+        return [Tap(point, write) for point in selection.points]
+
+    def selection(self, anatomy: Anatomy) -> Selection:
+        heads = self.heads
+        if self.layers is not None:
+            heads = [Head(i, j) for i in _several(self.layers) for j in range(anatomy.n_heads)]
+        selection = Selection.of(anatomy, self.site, heads)
+        site = SITES[self.site]
+        if self.heads is not None and site.head_axis is None:
+            raise HeadwiseError(f"The site {self.site!r} has no heads. Choose layers= instead.")
+        if self.layers is not None and not site.in_block:
+            raise HeadwiseError(f"The site {self.site!r} is in no layer. Leave layers= out.")
+        if site.head_axis == "kv_head":
+            _require_whole_groups(anatomy, anatomy.heads(heads))
+        return selection
+
+    def covered(self, prompt: Prompt, n_ctx: int) -> Sequence[int] | None:
+        """The positions that are edited, or None for all, generated ones included."""
+        if self.positions is not None:
+            return prompt.positions(self.positions)
+        if self.steps is None:
+            return None
+        if isinstance(self.steps, slice):
+            return range(prompt.answer_start - 1, n_ctx)[self.steps]
+        return [prompt.answer_start - 1 + step for step in _several(self.steps)]
+
+    def _write(
+        self, selection: Selection, rewrite: Rewrite, n_ctx: int, x: Tensor, place: Place
+    ) -> Tensor | None:
+        site, heads, rows = SITES[self.site], selection.heads_at(place.point), None
+        if self.covered(place.batch.prompts[0], n_ctx) is not None:
+            rows = place.rows_at(lambda prompt: self.covered(prompt, n_ctx) or ())
+            if not rows.any():
+                return None
+        axis = site.axis(site.head_axis) if site.head_axis else 0
+        index = torch.tensor(heads, device=x.device) if heads else None
+        old = x if index is None else x.index_select(axis, index)
+        new = rewrite(old, place).to(old).expand_as(old)
+        if rows is not None:
+            new = torch.where(along_rows(rows, place.point).to(x.device), new, old)
+        return new.contiguous() if index is None else x.index_copy(axis, index, new)
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{field.name}={_brief(value)}"
+            for field in fields(self)
+            if (value := getattr(self, field.name)) is not field.default or field.default is MISSING
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def along_rows(mask: Tensor, point: Point) -> Tensor:
+    """A [batch, row] mask, shaped to broadcast against the site's tensors."""
+    axes = SITES[point.site].axes
+    return mask.reshape(len(mask), *(-1 if axis == "row" else 1 for axis in axes))
+
+
+def _several(numbers: Any) -> list[Any]:
+    return [] if numbers is None else [numbers] if isinstance(numbers, Integral) else list(numbers)
+
+
+def _require_whole_groups(anatomy: Anatomy, heads: Sequence[Head]) -> None:
+    for layer, head in heads:
+        group = [h for h in range(anatomy.n_heads) if anatomy.kv_head(h) == anatomy.kv_head(head)]
+        if not {Head(layer, member) for member in group} <= set(heads):
+            raise HeadwiseError(
+                f"Heads {layer}.{group[0]} to {layer}.{group[-1]} share their keys and values, so "
+                "an edit there changes them all. List them all, or edit q, pattern or z."
+            )
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"tensor{list(value.shape)}"
+    if isinstance(value, Prompt):
+        return repr(value.question + value.suffix)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Head | Prompt):
+        return f"[{', '.join(str(v) if isinstance(v, Head) else _brief(v) for v in value)}]"
+    return str(getattr(value, "__name__", None) or repr(value))

@@ -1,0 +1,115 @@
+"""One offline page about the runs made on a prompt."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import altair as alt
+
+from headwise.records.errors import HeadwiseError
+from headwise.records.run import Run
+from headwise.viz import run_charts
+from headwise.viz.findings import findings, run_name
+from headwise.viz.view import Page, View, templates
+
+# Each section: its chart, a recorded value that it needs, its heading and its note.
+_SECTIONS: list[tuple[Callable[[Run], Any], str, str, str]] = [
+    (
+        run_charts.losses,
+        "target_loss",
+        "The two losses",
+        "The target loss is −log p(target). The attention loss is low when the rows that predict "
+        "the target attend to t; it is its first term plus λ times its second.",
+    ),
+    (
+        run_charts.similarity,
+        "cosine",
+        "Do the gradients align?",
+        "A control swaps the target loss for a random read-out of the logits, and so shows how "
+        "much alignment any output has with the attention loss. Controls are a reference, not an "
+        "exact test: of several p-values, about one in twenty reaches 0.05 by chance.",
+    ),
+    (
+        run_charts.shares,
+        "head_share",
+        "Which heads carry the alignment?",
+        "Red: a step down the target loss also lowers that head's attention loss. Blue: it raises "
+        "it. A ring marks a head that stands out from its own controls, allowing for the number of "
+        "heads; its share need not be large.",
+    ),
+    (
+        run_charts.attention,
+        "attention_on_span",
+        "Where the attention went",
+        "Means over every head and over the rows that predict the target. “(other)” is the chat "
+        "template's own tokens. Idle heads tend to rest their attention on key 0.",
+    ),
+    (
+        run_charts.ratios,
+        "log_eta",
+        "η and β",
+        "η is (1 − A[i,t]) / A[i,t], and β is (1 − p) / p for the target's token. Each falls as "
+        "attention or probability gathers on its aim.",
+    ),
+]
+
+
+def report(*runs: Run) -> Page:
+    """Findings, answers and charts for one run, or for several that began at the same prompt."""
+    if not runs or any(run.start != runs[0].start or len(run.start) > 1 for run in runs):
+        raise HeadwiseError(
+            "A report needs one or more runs that began at one and the same prompt."
+        )
+    runs = tuple(map(run_charts.one_prompt, runs))
+    sections = [
+        {"heading": heading, "note": note, "figures": figures}
+        for chart, needed, heading, note in _SECTIONS
+        if (figures := [_figure(run, chart(run)) for run in runs if needed in run.history])
+    ]
+    page = templates.get_template("report.html").render(
+        title=f"Gradient alignment in {runs[0].provenance['model'] or 'an unnamed model'}",
+        prompt=runs[0].start[0],
+        t=_aim(runs[0]),
+        findings=[s for run in runs for s in findings(run, with_start=run is runs[0])],
+        answers=list(_answers(runs)),
+        sections=sections,
+        facts=list(_facts(runs)),
+    )
+    return Page(page)
+
+
+def _aim(run: Run) -> str:
+    on = run.history.attrs.get("on", "")
+    return "the last token of the suffix" if on == repr(("suffix", -1)) else str(on)
+
+
+def _figure(run: Run, chart: Any) -> tuple[dict[str, Any], str]:
+    title = alt.Title(run_name(run), fontSize=14, color="#555555", offset=8)
+    view = View(chart.properties(title=title), run_name(run))
+    return view.spec, view.to_svg()
+
+
+def _answers(runs: tuple[Run, ...]) -> Iterator[dict[str, Any]]:
+    for run in runs:
+        for step, answer in run.answers.items():
+            if step or run is runs[0]:
+                prompt = run.prompt_at(step)
+                yield {
+                    "label": f"{run_name(run)}, step {step}" if step else "Before",
+                    "suffix": prompt.suffix,
+                    "remark": " with its embeddings moved" if step and prompt.offsets else "",
+                    "answer": answer,
+                    "loss": float(run.history["target_loss"].sel(step=step)),
+                }
+
+
+def _facts(runs: tuple[Run, ...]) -> Iterator[tuple[str, str]]:
+    def listed(values: Any, *left_out: str) -> str:
+        return ", ".join(
+            f"{name}={value}" for name, value in values.items() if name not in left_out
+        )
+
+    yield "Model", listed(runs[0].provenance, "versions")
+    yield "Alignment", listed(runs[0].history.attrs)
+    for run in runs:
+        yield run_name(run), listed(run.settings, "record")
+    yield "Versions", listed(runs[0].provenance["versions"])
