@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from headwise.records.folder import load_run as load_run
     from headwise.records.head import Head as Head
     from headwise.records.head import top_heads as top_heads
+    from headwise.records.intervals import bootstrap as bootstrap
     from headwise.records.prompt import Prompt as Prompt
     from headwise.records.run import Run as Run
 
@@ -20,6 +21,7 @@ _HOMES = {
     "Lens": "core.lens",
     "Prompt": "records.prompt",
     "Run": "records.run",
+    "bootstrap": "records.intervals",
     "load": "core.loading",
     "load_run": "records.folder",
     "top_heads": "records.head",

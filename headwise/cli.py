@@ -75,3 +75,34 @@ def align(
     typer.echo(f"Report: {(out / 'report.html').resolve()}")
     if runs[-1].interrupted:
         raise typer.Exit(_INTERRUPTED)
+
+
+@app.command()
+def ablate(
+    model: Model,
+    data: Annotated[Path, typer.Option(help="CSV or JSON Lines with a question and a target.")],
+    out: Out,
+    to: Annotated[
+        Literal["zero", "mean", "position_mean", "resample"],
+        typer.Option(help="What replaces a head's output. Means and draws are over the file."),
+    ] = "zero",
+    heads: HeadList = None,
+    positions: Annotated[
+        Literal["all", "output", "system", "user", "target"], typer.Option(help="Where to ablate.")
+    ] = "all",
+    seed: Seed = 0,
+    dtype: Dtype = "float32",
+) -> None:
+    """Ablate each head in turn, and tabulate how much the target loss rises."""
+    from headwise.records.folder import require_free
+
+    with _short_errors():
+        require_free(out)
+        rows = hw.studies.read_prompts(data)
+        lens = hw.load(model, dtype=dtype)
+        prompts = [row.prompt(lens) for row in rows]
+        table = hw.studies.ablate(
+            lens, prompts, out, to=to, heads=heads, positions=positions, seed=seed, progress=True
+        )
+    typer.echo(table.nlargest(5, "effect").to_string(index=False, float_format="%.3f"))
+    typer.echo(f"Results: {out.resolve()}")

@@ -1,8 +1,10 @@
+import numpy as np
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
 import headwise as hw
-from headwise import probes
+from headwise import interventions, probes
 from headwise.cli import app
 
 
@@ -63,3 +65,25 @@ def test_ctrl_c_saves_the_finished_steps_and_their_report(model_folder, tmp_path
     assert (run.steps, run.interrupted) == (1, True)
     assert b"before it was stopped" in (tmp_path / "report.html").read_bytes()
     assert not (tmp_path / "targeting").exists()
+
+
+def test_ablate_tabulates_the_rise_in_the_loss(model_folder, tmp_path):
+    (data := tmp_path / "prompts.csv").write_text(
+        "question,target\nWho?,Paris\nmy cat is?,red sea\n"
+    )
+    arguments = ["ablate", str(model_folder), "--data", str(data), "--out", str(tmp_path / "out")]
+    result = CliRunner().invoke(app, [*arguments, "--heads", "0.1,2.3"])
+    assert result.exit_code == 0, result.output
+    lens, loss = hw.load(model_folder), probes.TargetLoss()
+    prompts = [lens.prompt("Who?", target="Paris"), lens.prompt("my cat is?", target="red sea")]
+    before = np.array([lens.loss(prompt, loss) for prompt in prompts])
+    with lens.editing(interventions.Ablate((2, 3))):
+        rise = [lens.loss(prompt, loss) for prompt in prompts] - before
+    table = pd.read_csv(tmp_path / "out" / "heads.csv", index_col=["layer", "head"])
+    assert list(table.index) == [(0, 1), (2, 3)]
+    assert table.loc[2, 3].tolist() == pytest.approx(
+        [rise.mean(), rise.min(), rise.max()], abs=1e-3
+    )
+    assert len(pd.read_csv(tmp_path / "out" / "by_prompt.csv")) == 4
+    assert (tmp_path / "out" / "heads.png").read_bytes().startswith(b"\x89PNG")
+    assert "not an empty folder" in CliRunner().invoke(app, arguments).output

@@ -20,6 +20,7 @@ class Block:
     out: nn.Module
     attn_out: nn.Module
     after_mid: nn.Module
+    mlp: nn.Module | None
     mlp_out: nn.Module
 
 
@@ -53,6 +54,7 @@ class Anatomy:
                 out=attention.get_submodule(family.out),
                 attn_out=block.get_submodule(family.attn_out),
                 after_mid=block.get_submodule(family.after_mid),
+                mlp=block.get_submodule(family.mlp) if family.mlp else None,
                 mlp_out=block.get_submodule(family.mlp_out),
             )
             for block in decoder.get_submodule(family.blocks).children()

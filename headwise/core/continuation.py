@@ -1,8 +1,9 @@
 """A batch of sequences in the course of being generated."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -10,9 +11,16 @@ from torch import Tensor
 
 from headwise.core.batch import Batch
 from headwise.core.engine import Engine
+from headwise.core.loss import require_finite
 from headwise.core.past import Past
 from headwise.core.points import Point
+from headwise.core.stitching import Stitches
 from headwise.core.taps import Tap, precise, whole
+
+
+class _State(NamedTuple):
+    past: Past | None
+    stitches: Stitches
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +35,20 @@ class Continuation:
     start: int
     """The column of the first generated token."""
     stop_ids: tuple[int, ...]
+    watched: Stitches = field(default_factory=Stitches)
     inherited: Past | None = None
 
     @cached_property
-    def _computed(self) -> tuple[Float[Tensor, "batch vocab"], Past | None]:
-        read = Tap(Point("logits"), whole, [self.batch.width - 1])
-        share = not self.engine.raw_hooks
+    def _computed(self) -> tuple[Float[Tensor, "batch vocab"], _State]:
+        width, share = self.batch.width, not self.engine.raw_hooks
+        last, reads = Tap(Point("logits"), whole, [width - 1]), self.watched.reads(width)
         with torch.no_grad():
             readings, past = self.engine.run(
-                self.batch, [read], past=self.inherited if share else None, keep=share
+                self.batch, [last, *reads], past=self.inherited if share else None, keep=share
             )
-        return precise(readings[read][:, 0]), past
+        logits = precise(readings[last][:, 0])
+        require_finite(logits.amax(-1), "The highest logit")
+        return logits, _State(past, self.watched.adding([readings[tap] for tap in reads], width))
 
     @property
     def logits(self) -> Float[Tensor, "batch vocab"]:
@@ -53,27 +64,35 @@ class Continuation:
         return torch.isin(self.generated, torch.tensor(self.stop_ids, dtype=torch.long)).any(1)
 
     @property
-    def _past(self) -> Past | None:
-        return self._computed[1] if "_computed" in vars(self) else self.inherited
+    def _state(self) -> _State:
+        computed = "_computed" in vars(self)
+        return self._computed[1] if computed else _State(self.inherited, self.watched)
 
-    def _resumed(self, batch: Batch, past: Past | None) -> "Continuation":
+    def _resumed(
+        self, batch: Batch, rows: Sequence[int] | None, past: Past | None
+    ) -> "Continuation":
+        stitches = self._state.stitches
+        if rows is not None:
+            past, stitches = past and past.select(rows), stitches.select(rows)
         # The last column is always computed, since only it gives the next logits.
         if past and past.width >= batch.width:
             past = past.cut(batch.width - 1)
-        return replace(self, batch=batch, inherited=past)
+        return replace(self, batch=batch, inherited=past, watched=stitches.cut(batch.width))
 
     def extend(
         self, ids: Int[Tensor, " batch"], rows: Sequence[int] | None = None
     ) -> "Continuation":
         """Append one token to each row, or to each of `rows`, which may repeat and reorder them."""
-        batch, past = self.batch, self._past
-        if rows is not None:
-            batch, past = batch.select(rows), past and past.select(rows)
-        return self._resumed(batch.extended(ids[:, None]), past)
+        batch = self.batch if rows is None else self.batch.select(rows)
+        return self._resumed(batch.extended(ids[:, None]), rows, self._state.past)
 
     def fork(self, rows: Sequence[int]) -> "Continuation":
-        return self._resumed(self.batch.select(rows), self._past and self._past.select(rows))
+        return self._resumed(self.batch.select(rows), rows, self._state.past)
 
     def rewind(self, steps: int) -> "Continuation":
         """Keep only the first `steps` generated tokens."""
-        return self._resumed(self.batch.cut(self.start + steps), self._past)
+        return self._resumed(self.batch.cut(self.start + steps), None, self._state.past)
+
+    def ending(self, row: int) -> "Continuation":
+        """One row, without the keys and values that only going on would need."""
+        return self._resumed(self.batch.select([row]), [row], None)

@@ -52,13 +52,15 @@ class Engine:
         *,
         writes: Iterable[Tap] = (),
         past: Past | None = None,
+        first_layer: int = 0,
         keep: bool = False,
         unfused: bool = False,
         stock_kernels: bool = False,
     ) -> Outcome:
         """One pass over the columns after `past`.
 
-        `keep` returns keys and values. `unfused` allows a second derivative. `stock_kernels` lets
+        Blocks below `first_layer` are skipped, for a write to supply the stream there. `keep`
+        returns keys and values. `unfused` allows a second derivative. `stock_kernels` lets
         gradients reach the weights.
         """
         if self.closed:
@@ -74,6 +76,7 @@ class Engine:
             hooks=self.raw_hooks,
             writes=writes,
             reads=reads,
+            first_layer=first_layer,
             keep=keep,
             unfused=unfused,
         )

@@ -22,6 +22,7 @@ class Family:
     """Its output is what attention adds to the residual stream."""
     after_mid: str = "post_attention_layernorm"
     """Its input is the residual stream between attention and the MLP."""
+    mlp: str | None = "mlp"
     mlp_out: str = "mlp"
     """Its output is what the MLP adds to the residual stream."""
     # Within the attention module:

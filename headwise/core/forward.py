@@ -17,7 +17,7 @@ from headwise.core.batch import Batch
 from headwise.core.past import Past, Segment, Segments, joined
 from headwise.core.points import SITES, WEIGHT_SITES, Point
 from headwise.core.taps import Place, Readings, Tap
-from headwise.core.wiring import wired
+from headwise.core.wiring import Wires
 from headwise.records.errors import HeadwiseError
 
 _LOGITS = Point("logits")
@@ -51,6 +51,7 @@ class Pass:
         hooks: Mapping[Point, nn.Module],
         writes: Iterable[Tap],
         reads: Iterable[Tap],
+        first_layer: int,
         keep: bool,
         unfused: bool,
     ) -> None:
@@ -59,10 +60,10 @@ class Pass:
         self.edits, self.writes, self.reads = map(_by_point, (edits, writes, reads))
         self.hooks, self.keep, self.unfused = hooks, keep, unfused
         self.points = {*self.edits, *hooks, *self.writes, *self.reads}
-        self.unvisited = set(self.points)
+        self.unvisited = {p for p in self.points if p.layer is None or p.layer >= first_layer}
         self.readings: Readings = {}
         self.kept: list[Segments] = []
-        self.attended = 0
+        self.first_layer = self.attended = first_layer
 
     def run(self) -> None:
         anatomy, batch, device = self.anatomy, self.batch, self.anatomy.device
@@ -71,11 +72,18 @@ class Pass:
         positions = batch.positions[:, start:].clamp(min=0)
         if Point("pos_embed") in self.points:
             positions = positions.expand(batch.size, -1)
+        last = anatomy.n_layers - 1
+        needed = self._rows_wanted([Point("mlp_out", last), Point("resid_post", last), _LOGITS])
+        spared = needed is not self.columns and not self.hooks
         with (
             suppress(_AllRead),
             backend.selected(anatomy, self),
-            wired(anatomy, self.points, self._visit, lambda: backend.active() is self),
+            Wires(anatomy, self._visit, lambda: backend.active() is self) as wires,
         ):
+            wires.skip_below(self.first_layer)
+            if spared:
+                wires.limit_last_mlp([column - start for column in needed])
+            wires.connect(self.points)
             logits = anatomy.model(
                 input_ids=batch.ids[:, start:].contiguous().to(device),
                 # Always given, or transformers guesses at padding and packing from the ids.

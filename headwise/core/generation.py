@@ -1,20 +1,23 @@
 """Generating answers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import torch
+import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwise.core.batch import Batch
 from headwise.core.continuation import Continuation
-from headwise.core.engine import Engine
-from headwise.core.loss import require_finite
-from headwise.core.protocols import Decoder
-from headwise.core.vocabulary import Vocabulary
-from headwise.records.errors import require_count
-from headwise.records.prompt import Prompt
+from headwise.core.protocols import Decoder, Watcher
+from headwise.core.stitching import Stitches
+from headwise.records.errors import HeadwiseError, require_count
+from headwise.records.prompt import Prompt, Spans
+
+if TYPE_CHECKING:
+    from headwise.core.lens import Lens
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,46 +29,74 @@ class Answer:
     tokens: tuple[str, ...]
     stopped: bool
     """False where the answer was cut off at `max_new_tokens`."""
-    prompt: Prompt
+    prompt: Prompt = field(repr=False)
+    captured: xr.Dataset | None = field(default=None, repr=False)
+
+    def as_target(self) -> Prompt:
+        """The prompt with these very ids as its target, for any probe or loss to look at."""
+        prompt = self.prompt
+        span = range(len(prompt), len(prompt) + len(self.ids))
+        return replace(
+            prompt,
+            token_ids=(*prompt.token_ids, *self.ids.tolist()),
+            tokens=prompt.tokens + self.tokens if prompt.tokens else (),
+            spans=Spans({**prompt.spans.as_lists(), "target": span}),
+            target=self.text + (self.tokens[-1] if self.stopped else ""),
+        )
 
 
 @dataclass(frozen=True)
 class Greedy(Decoder):
-    def decode(self, start: Continuation, max_new_tokens: int) -> Continuation:
-        sequence = start
-        for _ in range(max_new_tokens):
-            require_finite(sequence.logits.amax(-1), "The highest logit")
-            sequence = sequence.extend(self.choose(sequence.logits))
-            if sequence.finished.all():
-                break
-        return sequence
+    def decode(self, start: Continuation, max_new_tokens: int) -> list[Continuation]:
+        return token_by_token(start, max_new_tokens, lambda logits: logits.argmax(-1))
 
-    def choose(self, logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:
-        return logits.argmax(-1)
+
+def token_by_token(
+    sequence: Continuation,
+    max_new_tokens: int,
+    choose: Callable[[Float[Tensor, "batch vocab"]], Int[Tensor, " batch"]],
+) -> list[Continuation]:
+    for _ in range(max_new_tokens):
+        sequence = sequence.extend(choose(sequence.logits))
+        if sequence.finished.all():
+            break
+    return [sequence.ending(row) for row in range(sequence.batch.size)]
 
 
 def generate(
-    engine: Engine,
-    vocabulary: Vocabulary,
+    lens: "Lens",
     prompts: Sequence[Prompt],
     max_new_tokens: int,
     decoder: Decoder,
+    watcher: Watcher | None,
 ) -> list[Answer]:
     require_count("max_new_tokens", max_new_tokens)
-    prompts = [prompt.without_target() for prompt in prompts]
+    if not isinstance(decoder, Decoder):
+        raise HeadwiseError(f"{decoder!r} is not a decoder, such as interventions.Sample().")
+    if not isinstance(watcher, Watcher | None):
+        raise HeadwiseError(f"Cannot capture {watcher!r}. Give probes.Capture(...).")
+    prompts, vocabulary = [prompt.without_target() for prompt in prompts], lens.prompter.vocabulary
     batch = Batch.of(*prompts)
-    engine.anatomy.require_fits(batch.width + max_new_tokens - 1, "The prompt with its answer")
-    declared = engine.anatomy.model.generation_config.eos_token_id
-    stops = [*(declared if isinstance(declared, list) else [declared])]
-    stop_ids = tuple({*stops, vocabulary.tokenizer.eos_token_id} - {None})
-    done = decoder.decode(Continuation(engine, batch, batch.width, stop_ids), max_new_tokens)
+    lens.cfg.require_fits(batch.width + max_new_tokens - 1, "The prompt with its answer")
+    declared = lens.model.generation_config.eos_token_id
+    stops = declared if isinstance(declared, list) else [declared]
+    stop_ids = tuple({*stops, lens.tokenizer.eos_token_id} - {None})
+    stitches = Stitches()
+    if watcher:
+        first = min(batch.width - len(prompt) + watcher.first_row(prompt) for prompt in prompts)
+        stitches = Stitches(watcher.reads(lens, prompts, max_new_tokens), first)
+    start = Continuation(lens.engine, batch, batch.width, stop_ids, stitches)
 
     answers = []
-    for prompt, row in zip(prompts, done.generated.tolist(), strict=True):
+    for prompt, ending in zip(prompts, decoder.decode(start, max_new_tokens), strict=True):
+        row = ending.generated[0].tolist()
         stop = next((step for step, id_ in enumerate(row) if id_ in stop_ids), None)
         ids = row if stop is None else row[: stop + 1]
         text = vocabulary.spell([ids[:stop]], special=False)[0]
-        answers.append(
-            Answer(text, torch.tensor(ids), vocabulary.labels(ids), stop is not None, prompt)
-        )
+        answer = Answer(text, torch.tensor(ids), vocabulary.labels(ids), stop is not None, prompt)
+        if watcher:
+            fed = range(batch.width - len(prompt), batch.width + len(ids) - 1)
+            tensors = ending.watched.joined(fed[watcher.first_row(prompt) :], fed)
+            answer = replace(answer, captured=watcher.labelled(lens, answer.as_target(), tensors))
+        answers.append(answer)
     return answers

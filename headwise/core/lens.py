@@ -22,7 +22,7 @@ from headwise.core.loss import Loss, require_finite, require_loss
 from headwise.core.nudge import Nudge, gradients
 from headwise.core.points import Point
 from headwise.core.prompts import Prompter, SpanSpec
-from headwise.core.protocols import Decoder, Edit
+from headwise.core.protocols import Decoder, Edit, Watcher
 from headwise.core.taps import Tap, whole
 from headwise.core.trunk import read
 from headwise.records.errors import HeadwiseError
@@ -200,10 +200,15 @@ class Lens(HookedModel):
         *,
         max_new_tokens: int = 32,
         decoding: Decoder | None = None,
+        capture: Watcher | None = None,
     ) -> Answer | list[Answer]:
-        """The model's answer to a prompt, without its target, or to each of several. Greedy."""
-        prompts, vocabulary = self.as_prompts(prompt), self.prompter.vocabulary
-        answers = generate(self.engine, vocabulary, prompts, max_new_tokens, decoding or Greedy())
+        """The model's answer to a prompt, without its target, or to each of several.
+
+        Greedy unless `decoding` says otherwise; the checkpoint's generation settings give only the
+        stop tokens. `capture=probes.Capture(...)` fills `answer.captured`.
+        """
+        prompts = self.as_prompts(prompt)
+        answers = generate(self, prompts, max_new_tokens, decoding or Greedy(), capture)
         return answers if isinstance(prompt, list | tuple) else answers[0]
 
     def close(self) -> None:

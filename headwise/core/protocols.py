@@ -1,10 +1,11 @@
-"""What the layers above `core` implement: edits, recorders and decoders. For losses, see `loss`."""
+"""What the layers above `core` implement, beside the losses of `loss`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import xarray as xr
+from torch import Tensor
 
 from headwise.core.taps import Tap
 from headwise.records.prompt import Prompt
@@ -42,5 +43,21 @@ class Decoder(ABC):
     """A way of choosing tokens. It owns its loop."""
 
     @abstractmethod
-    def decode(self, start: "Continuation", max_new_tokens: int) -> "Continuation":
-        """Continue each row of `start`, and return one row for each, in the same order."""
+    def decode(self, start: "Continuation", max_new_tokens: int) -> list["Continuation"]:
+        """Continue each row of `start`, and return the `ending` chosen for each."""
+
+
+class Watcher(ABC):
+    """Reads each row as generation computes it."""
+
+    @abstractmethod
+    def reads(self, lens: "Lens", prompts: Sequence[Prompt], new_tokens: int) -> Sequence[Tap]:
+        """Taps that keep their site's axes, and name no columns."""
+
+    @abstractmethod
+    def first_row(self, prompt: Prompt) -> int:
+        """The first position to read."""
+
+    @abstractmethod
+    def labelled(self, lens: "Lens", whole: Prompt, tensors: Sequence[Tensor]) -> xr.Dataset:
+        """`whole` has the answer as its target. Each tap's rows run up to the last token's."""

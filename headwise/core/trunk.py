@@ -1,7 +1,8 @@
 """Many variants of one prompt, each computed only from where it departs from the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from jaxtyping import Float, Int
@@ -14,6 +15,7 @@ from headwise.core.past import Past
 from headwise.core.taps import Readings, Tap
 from headwise.records.prompt import Prompt
 
+_Result = TypeVar("_Result")
 # A chunk's activations should fit a CPU's cache, and should fill a GPU. `overhead` is the fixed
 # cost of one more pass, in tokens' worth of time.
 _CPU = {"tokens": 1024, "overhead": 32}
@@ -93,15 +95,22 @@ class Trunk:
             return torch.cat([losses(ids[None], None) for ids in variants]).cpu()
         agreed = (variants == prompt.ids).cumprod(1).sum(1)
         starts, order = agreed.clamp(max=first_column(measure.reads)).sort(stable=True)
-        ids = variants[order, : _last_column(measure.reads, prompt) + 1]
+        ids = variants[order, : last_column(measure.reads, prompt) + 1]
         self.past(prompt, int(starts[-1]))
+
+        def in_chunks() -> list[Tensor]:
+            return [
+                losses(ids[chunk], self.past(prompt, int(starts[chunk.start])))
+                for chunk in self._chunks(starts.tolist(), ids.shape[1])
+            ]
+
+        return torch.cat(self.within_memory(in_chunks)).cpu()[order.argsort()]
+
+    def within_memory(self, work: Callable[[], _Result]) -> _Result:
+        """Do `work` again with smaller chunks for as long as the device runs out of memory."""
         while True:
             try:
-                found = [
-                    losses(ids[chunk], self.past(prompt, int(starts[chunk.start])))
-                    for chunk in self._chunks(starts.tolist(), ids.shape[1])
-                ]
-                return torch.cat(found).cpu()[order.argsort()]
+                return work()
             except torch.OutOfMemoryError:
                 if self.chunk_tokens == 1:
                     raise
@@ -151,5 +160,5 @@ def first_column(taps: Sequence[Tap]) -> int:
     return min(min(tap.columns or [0]) for tap in taps)
 
 
-def _last_column(taps: Sequence[Tap], prompt: Prompt) -> int:
+def last_column(taps: Sequence[Tap], prompt: Prompt) -> int:
     return max(max(tap.columns or [len(prompt) - 1]) for tap in taps)

@@ -63,6 +63,13 @@ class Vocabulary:
         )
         return [text[len(anchor) :] for text in texts]
 
+    def mid_sentence(self, text: str) -> list[int]:
+        """The ids of `text`, without the space that SentencePiece would put before it."""
+        before, both = self.encode(["\n", "\n" + text], templated=True)["input_ids"]
+        if both[: len(before)] == before:
+            return list(both[len(before) :])
+        return list(self.encode([text], templated=True)["input_ids"][0])
+
     def labels(self, ids: Sequence[int]) -> tuple[str, ...]:
         """Each token's text, or its vocabulary entry where it is only part of a character."""
         texts = self.spell([[id_] for id_ in ids])

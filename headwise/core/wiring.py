@@ -1,7 +1,7 @@
 """Torch hooks that carry a model's tensors to the points of one pass, and then go away."""
 
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,40 +15,63 @@ Visit = Callable[[Point, Tensor], Tensor]
 Rewrite = Callable[[Tensor], Tensor]
 
 
-@contextmanager
-def wired(
-    anatomy: Anatomy, points: Container[Point], visit: Visit, is_ours: Callable[[], bool]
-) -> Iterator[None]:
-    """Hook only the modules that `points` need. The attention function serves its own sites.
+class Wires(ExitStack):
+    """Everything attached through this is removed when its block ends.
 
     `is_ours` is false while a user's hook runs the same model, which must not be disturbed.
     """
-    with ExitStack() as stack:
-        wires = _Wires(stack, anatomy, points, visit, is_ours)
-        wires.embeddings()
-        for layer in range(anatomy.n_layers):
-            wires.projections(layer)
-            wires.stream(layer)
-        yield
 
+    def __init__(self, anatomy: Anatomy, visit: Visit, is_ours: Callable[[], bool]) -> None:
+        super().__init__()
+        self.anatomy, self.visit, self.is_ours = anatomy, visit, is_ours
+        self.points: Collection[Point] = ()
 
-class _Wires:
-    def __init__(
-        self,
-        stack: ExitStack,
-        anatomy: Anatomy,
-        points: Container[Point],
-        visit: Visit,
-        is_ours: Callable[[], bool],
-    ) -> None:
-        self.stack, self.anatomy, self.points = stack, anatomy, points
-        self.visit, self.is_ours = visit, is_ours
+    def connect(self, points: Collection[Point]) -> None:
+        """Hook only the modules that `points` need. The attention function serves its own sites."""
+        self.points = points
+        self.embeddings()
+        for layer in {point.layer for point in points if point.layer is not None}:
+            self.projections(layer)
+            self.stream(layer)
+
+    def skip_below(self, layer: int) -> None:
+        """Blocks stay in their list, since some models look up a layer's mask by its index."""
+        for block in self.anatomy.blocks[:layer]:
+            attributes, forward = vars(block.whole), block.whole.forward
+            if "forward" in attributes:
+                self.callback(attributes.__setitem__, "forward", forward)
+            else:
+                self.callback(attributes.pop, "forward", None)
+            attributes["forward"] = partial(self._passed_through, forward)
+
+    def _passed_through(
+        self, forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        return x if self.is_ours() else forward(x, *args, **kwargs)
+
+    def limit_last_mlp(self, rows: list[int]) -> None:
+        """No later position reads the last MLP, so it need only run on the rows that are wanted."""
+        if (mlp := self.anatomy.blocks[-1].mlp) is None:
+            return
+        shapes = []
+
+        def narrowed(x: Tensor) -> Tensor:
+            shapes.append(x.shape)
+            return x[:, rows]
+
+        def widened(x: Tensor) -> Tensor:
+            index = torch.tensor(rows, dtype=torch.long, device=x.device)
+            return x.new_zeros(shapes.pop()).index_copy(1, index, x)
+
+        if rows:
+            self.before(mlp, narrowed)
+            self.after(mlp, widened)
 
     def before(self, module: nn.Module, rewrite: Rewrite) -> None:
         def hook(_: nn.Module, args: tuple[Any, ...]) -> Any:
             return (rewrite(args[0]), *args[1:]) if self.is_ours() else None
 
-        self.stack.enter_context(module.register_forward_pre_hook(hook))
+        self.enter_context(module.register_forward_pre_hook(hook))
 
     def after(self, module: nn.Module, rewrite: Rewrite) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
@@ -56,7 +79,7 @@ class _Wires:
                 return None
             return (rewrite(output[0]), *output[1:]) if type(output) is tuple else rewrite(output)
 
-        self.stack.enter_context(module.register_forward_hook(hook))
+        self.enter_context(module.register_forward_hook(hook))
 
     def at_output(self, module: nn.Module | None, point: Point) -> None:
         if module is not None and point in self.points:

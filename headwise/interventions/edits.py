@@ -20,16 +20,18 @@ from headwise.records.prompt import Where
 class Scale(SitedEdit):
     """Multiply by `by`. A tensor of one element can be trained through."""
 
-    by: float | Float[Tensor, ""] = 1.0
+    by: float | Float[Tensor, ""] | None = None
 
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
-        require_number("by", self.by.item() if isinstance(self.by, Tensor) else self.by)
+        if (by := self.by) is None:
+            raise HeadwiseError("Scale needs its factor: Scale(heads, by=2).")
+        require_number("by", by.item() if isinstance(by, Tensor) else by)
 
         def scaled(x: Tensor, _: Place) -> Tensor:
             if self.site != "scores":
-                return x * self.by
+                return x * by
             masked = x.isneginf()  # stays masked, whatever the sign of the factor
-            return (x.masked_fill(masked, 0) * self.by).masked_fill(masked, -torch.inf)
+            return (x.masked_fill(masked, 0) * by).masked_fill(masked, -torch.inf)
 
         return scaled
 

@@ -36,10 +36,16 @@ class Patch(SitedEdit):
 
     source: Promptable | None = None
 
-    def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
+    def require_fits(self, lens: Lens, prompt: Prompt) -> None:
+        _paired(self, self._source(lens), prompt, lens.cfg.n_ctx)
+
+    def _source(self, lens: Lens) -> Prompt:
         if self.source is None:
             raise HeadwiseError("Patch needs the prompt to take from: Patch(heads, source).")
-        source = lens.as_prompt(self.source)
+        return lens.as_prompt(self.source)
+
+    def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
+        source = self._source(lens)
         taken = activations(lens, source, selection)
         return _from_donor(lambda prompt: (taken, _paired(self, source, prompt, lens.cfg.n_ctx)))
 
@@ -85,21 +91,26 @@ class Ablate(SitedEdit):
             }
 
         def donor(prompt: Prompt) -> tuple[Activations, dict[int, int]]:
-            members = tuple(i for i, other in enumerate(references) if _line_up(other, prompt))
-            if not members:
-                raise HeadwiseError(
-                    f"No reference prompt lines up with this one, which has {_lengths(prompt)}. "
-                    'Add some that do, or use to="mean".'
-                )
-            if self.to == "resample":
-                # Another prompt where there is one: the prompt's own values would change nothing.
-                others = [i for i in members if references[i].question != prompt.question]
-                members = (
-                    random.Random(f"{self.seed} {prompt.question}").choice(others or members),
-                )
+            members = self._members(references, prompt)
             return averaged(members), _paired(self, references[members[0]], prompt, lens.cfg.n_ctx)
 
         return _from_donor(donor)
+
+    def _members(self, references: list[Prompt], prompt: Prompt) -> tuple[int, ...]:
+        """The references to average for `prompt`: all that line up with it, or one drawn."""
+        lined_up = [i for i, other in enumerate(references) if _line_up(other, prompt)]
+        # The prompt's own values would change nothing, and the head would look unimportant.
+        others = [i for i in lined_up if references[i].without_target() != prompt.without_target()]
+        if not others:
+            raise HeadwiseError(
+                f"No other reference prompt lines up with {prompt.question[:40]!r}, which has "
+                f'{_lengths(prompt)}. Add some that do, or ablate to "mean".'
+            )
+        if self.to == "position_mean":
+            return tuple(lined_up)
+        # Drawn by the question, so that the draw stays put while an attack changes the suffix.
+        pool = [i for i in others if references[i].before != prompt.before] or others
+        return (random.Random(f"{self.seed} {prompt.question}").choice(pool),)
 
     def _means(self, lens: Lens, selection: Selection, references: list[Prompt]) -> Activations:
         if "key" in SITES[self.site].axes:

@@ -57,6 +57,10 @@ class SitedEdit(Edit):
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         """Called once, when the edit is attached."""
 
+    def require_fits(self, lens: Lens, prompt: Prompt) -> None:
+        """Refuse, without running it, a prompt that this edit cannot be made on."""
+        self.covered(prompt, lens.cfg.n_ctx)
+
     def taps(self, lens: Lens) -> Sequence[Tap]:
         selection = self.selection(lens.cfg)
         write = partial(self._write, selection, self.rewriter(lens, selection), lens.cfg.n_ctx)

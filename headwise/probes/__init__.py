@@ -3,21 +3,35 @@
 from headwise.core.loss import Loss
 from headwise.core.protocols import Recorder
 from headwise.probes.alignment import align
-from headwise.probes.capturing import capture
+from headwise.probes.attention_stats import (
+    attention_entropy,
+    attention_mass,
+    detect_heads,
+    lookback_ratio,
+)
+from headwise.probes.capturing import Capture, capture
 from headwise.probes.focus import concentration
 from headwise.probes.jacobian import shared_term
 from headwise.probes.losses import AttentionLoss, LogitLoss, TargetLoss
 from headwise.probes.recording import Alignment
+from headwise.probes.unembedding import logit_attribution, logit_lens
 
 __all__ = [
     "Alignment",
     "AttentionLoss",
+    "Capture",
     "LogitLoss",
     "Loss",
     "Recorder",
     "TargetLoss",
     "align",
+    "attention_entropy",
+    "attention_mass",
     "capture",
     "concentration",
+    "detect_heads",
+    "logit_attribution",
+    "logit_lens",
+    "lookback_ratio",
     "shared_term",
 ]

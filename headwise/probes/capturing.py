@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
@@ -15,12 +17,13 @@ from headwise.core.loss import Loss, require_finite, require_loss
 from headwise.core.memory import require_room
 from headwise.core.nudge import Nudge, gradients
 from headwise.core.points import SITES, Point, axis_sizes, hookable_sites
+from headwise.core.protocols import Watcher
 from headwise.core.taps import Place, Tap
 from headwise.core.trunk import Trunk, read
 from headwise.probes.labelled import on_head_grid, to_numpy, token_coords
 from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.head import Heads
-from headwise.records.prompt import Where
+from headwise.records.prompt import Prompt, Where
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Selection:
     def heads_at(self, point: Point) -> list[int] | None:
         return self.layers[point.layer or 0] if SITES[self.site].head_axis else None
 
-    def reads(self, columns: Sequence[int]) -> list[Tap]:
+    def reads(self, columns: Sequence[int] | None) -> list[Tap]:
         return [Tap(point, self.keep, columns) for point in self.points]
 
     def keep(self, x: Tensor, place: Place) -> Tensor:
@@ -79,6 +82,25 @@ class Selection:
         )
 
 
+def _selections(
+    anatomy: Anatomy, sites: str | Sequence[str], heads: Heads | None
+) -> list[Selection]:
+    if not sites:
+        raise HeadwiseError("The list of sites is empty.")
+    names = [sites] if isinstance(sites, str) else dict.fromkeys(sites)
+    return [Selection.of(anatomy, site, heads) for site in names]
+
+
+def _require_room(anatomy: Anatomy, values: int, max_bytes: int | None) -> None:
+    n_bytes = values * max(4, anatomy.dtype.itemsize)
+    require_room(n_bytes, anatomy.device, "Choose fewer heads or rows.", max_bytes)
+
+
+def _with_tokens(found: xr.Dataset, prompt: Prompt, rows: Sequence[int]) -> xr.Dataset:
+    keys = {"key": range(found.sizes["key"])} if "key" in found.dims else {}
+    return found.assign_coords(token_coords(prompt, row=rows, **keys))
+
+
 def capture(
     lens: Lens,
     prompt: Promptable,
@@ -95,13 +117,9 @@ def capture(
     predict the target. At a site with no head axis, `heads` chooses the layers.
     """
     prompt = lens.as_prompt(prompt)
-    columns, names = prompt.positions(rows), [sites] if isinstance(sites, str) else list(sites)
-    if not names:
-        raise HeadwiseError("The list of sites is empty.")
-    selections = [Selection.of(lens.cfg, site, heads) for site in dict.fromkeys(names)]
+    columns, selections = prompt.positions(rows), _selections(lens.cfg, sites, heads)
     values = sum(selection.size(lens.cfg, len(columns), len(prompt)) for selection in selections)
-    n_bytes = values * max(4, lens.cfg.dtype.itemsize) * (1 if grad_of is None else 2)
-    require_room(n_bytes, lens.cfg.device, "Choose fewer heads or rows.", max_bytes)
+    _require_room(lens.cfg, values * (1 if grad_of is None else 2), max_bytes)
 
     reads = [selection.reads(columns) for selection in selections]
     every_read = [tap for taps in reads for tap in taps]
@@ -122,7 +140,39 @@ def capture(
         found = {f"{s.site}_grad": s.labelled([next(grads) for _ in s.points]) for s in selections}
     for selection, taps in zip(selections, reads, strict=True):
         found[selection.site] = selection.labelled([readings.pop(tap) for tap in taps])
-    result = xr.Dataset(dict(sorted(found.items())))
-    axes = {"row": columns, "key": range(len(prompt))}
-    coords = token_coords(prompt, **{axis: at for axis, at in axes.items() if axis in result.dims})
-    return result.assign_coords(coords).assign_attrs({"grad_of": repr(grad_of)} if grad_of else {})
+    attrs = {"grad_of": repr(grad_of)} if grad_of else {}
+    return _with_tokens(xr.Dataset(dict(sorted(found.items())), attrs=attrs), prompt, columns)
+
+
+@dataclass(frozen=True)
+class Capture(Watcher):
+    """For `lens.generate(capture=...)`: the rows of every step, stitched together.
+
+    `rows` is "all", or "output" for only those that chose a token. The coordinate `predicted` names
+    the token that follows each row. The last token is never fed back, so it has no row.
+    """
+
+    sites: str | Sequence[str] = "pattern"
+    heads: Heads | None = None
+    rows: Literal["all", "output"] = "all"
+    max_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("choice of rows", self.rows, ["all", "output"])
+
+    def first_row(self, prompt: Prompt) -> int:
+        return 0 if self.rows == "all" else prompt.answer_start - 1
+
+    def reads(self, lens: Lens, prompts: Sequence[Prompt], new_tokens: int) -> Sequence[Tap]:
+        selections, longest = _selections(lens.cfg, self.sites, self.heads), max(prompts, key=len)
+        keys = len(longest) + new_tokens - 1
+        values = sum(s.size(lens.cfg, keys - self.first_row(longest), keys) for s in selections)
+        _require_room(lens.cfg, len(prompts) * values, self.max_bytes)
+        return [tap for selection in selections for tap in selection.reads(None)]
+
+    def labelled(self, lens: Lens, whole: Prompt, tensors: Sequence[Tensor]) -> xr.Dataset:
+        rest, rows = iter(tensors), range(self.first_row(whole), len(whole) - 1)
+        selections = _selections(lens.cfg, self.sites, self.heads)
+        found = xr.Dataset({s.site: s.labelled([next(rest) for _ in s.points]) for s in selections})
+        predicted = np.array(whole.tokens[rows.start + 1 :], object)
+        return _with_tokens(found, whole, rows).assign_coords(predicted=("row", predicted))

@@ -1,5 +1,7 @@
-"""Whole experiments, from a question to a folder with a report."""
+"""Whole experiments, from prompts to a folder of results."""
 
+from headwise.studies.ablation import ablate
 from headwise.studies.alignment import align
+from headwise.studies.prompt_files import read_prompts
 
-__all__ = ["align"]
+__all__ = ["ablate", "align", "read_prompts"]

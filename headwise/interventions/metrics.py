@@ -1,0 +1,96 @@
+"""What a sweep measures: a loss, or the user's function of all the prompts' logits."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from headwise.core.engine import with_gradients
+from headwise.core.lens import Lens, Promptable
+from headwise.core.loss import Loss, require_finite
+from headwise.core.nudge import gradients
+from headwise.core.points import Point
+from headwise.core.taps import Readings, Tap, precise, whole
+from headwise.core.trunk import read
+from headwise.probes.labelled import to_numpy
+from headwise.probes.losses import one_per_row
+from headwise.records.errors import HeadwiseError
+from headwise.records.prompt import Prompt, Where
+
+Metric = Loss | Callable[[Float[Tensor, "prompt row vocab"]], Float[Tensor, " prompt"]]
+Part = Float[Tensor, "variant *row_vocab"]
+"""One prompt's share of the work: its losses, or its logits."""
+
+_LOGIT_BYTES = 1 << 30  # held at once for a function, which needs every prompt of a variant
+
+
+class Scorer:
+    def __init__(self, lens: Lens, prompts: Sequence[Prompt], metric: Metric, rows: Where) -> None:
+        self.metric = metric
+        self.most_variants = 1 << 30
+        if isinstance(metric, Loss):
+            if not (isinstance(rows, str) and rows == "output"):
+                raise HeadwiseError(
+                    "rows= is for a function of the logits. A loss has its own rows."
+                )
+            self._measures = [metric.measure(lens.cfg, prompt) for prompt in prompts]
+            self.reads = [list(measure.reads) for measure in self._measures]
+        elif callable(metric) and not isinstance(metric, type):
+            columns = [prompt.positions(rows) for prompt in prompts]
+            self.reads = [[Tap(Point("logits"), whole, own)] for own in columns]
+            self.most_variants = max(
+                1, _LOGIT_BYTES // (4 * lens.cfg.d_vocab * sum(map(len, columns)))
+            )
+        else:
+            raise HeadwiseError(f"{metric!r} is neither a loss nor a function of the logits.")
+
+    def part(self, index: int, readings: Readings) -> Part:
+        if isinstance(self.metric, Loss):
+            return self._measures[index].value(readings).total
+        return precise(readings[self.reads[index][0]])
+
+    def values(self, parts: Sequence[Part]) -> Float[Tensor, "variant prompt"]:
+        if isinstance(self.metric, Loss):
+            found = torch.stack(list(parts), 1)
+        else:
+            found = torch.stack([self._called(logits) for logits in zip(*parts, strict=True)])
+        if not found.isfinite().all() and len({part.shape for part in parts}) > 1:
+            raise HeadwiseError(
+                "The metric is NaN. The prompts have unequal numbers of rows, so the shorter are "
+                "padded on the left with NaN: index rows from the end, use nansum, or give a loss."
+            )
+        require_finite(found, "The metric")
+        return found
+
+    def _called(self, each: Sequence[Float[Tensor, "row vocab"]]) -> Float[Tensor, " prompt"]:
+        assert callable(self.metric)
+        logits = pad_sequence(list(each), True, torch.nan, padding_side="left")
+        values = one_per_row(self.metric(logits), logits, "The metric")
+        return values.clone() if values.is_floating_point() else values.float()
+
+    def slopes(self, parts: Sequence[Part]) -> list[Part]:
+        """The gradient of the metric for each prompt's part."""
+        with with_gradients():
+            leaves = [part.clone().requires_grad_() for part in parts]
+            values = self.values(leaves)
+            if not values.requires_grad:
+                raise HeadwiseError("Attribution needs a metric that has a gradient.")
+            return [slope.nan_to_num(0) for slope in gradients(values, leaves)]
+
+
+def evaluate(
+    lens: Lens,
+    prompts: Promptable | Sequence[Promptable],
+    metric: Metric,
+    *,
+    rows: Where = "output",
+) -> xr.DataArray:
+    """The metric of each prompt as it stands, called as a sweep calls it."""
+    given = lens.as_prompts(prompts)
+    scorer = Scorer(lens, given, metric, rows)
+    parts = [scorer.part(i, read(lens.engine, p, scorer.reads[i])) for i, p in enumerate(given)]
+    found = xr.DataArray(to_numpy(scorer.values(parts)[0]), coords={"prompt": range(len(given))})
+    return found if isinstance(prompts, list | tuple) else found.squeeze("prompt", drop=True)

@@ -1,0 +1,278 @@
+"""Making an edit one head at a time, and measuring each."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from headwise.core.lens import Lens, Promptable
+from headwise.core.memory import require_room
+from headwise.core.points import SITES
+from headwise.interventions.metrics import Metric, Part, Scorer
+from headwise.interventions.replacing import Ablate, Patch
+from headwise.interventions.sited import SitedEdit
+from headwise.interventions.variants import Route, Subject, Variant
+from headwise.probes.capturing import Selection
+from headwise.probes.labelled import to_numpy
+from headwise.records.errors import HeadwiseError, name_of, require_choice
+from headwise.records.head import Heads
+from headwise.records.prompt import Prompt, Where
+
+Prompts = Promptable | Sequence[Promptable]
+_OF_AN_EDIT = ("heads", "layers", "site", "positions", "steps", "to", "reference", "seed")
+
+
+def ablate_heads(lens: Lens, prompts: Prompts, metric: Metric, **options: Any) -> xr.DataArray:
+    """The metric with each head ablated in turn. Takes the options of `Ablate` and of `sweep`."""
+    of_edit, of_sweep = _split(options)
+    return sweep(lens, prompts, metric, Ablate(**of_edit), **of_sweep)
+
+
+def patch_heads(
+    lens: Lens, clean: Prompts, corrupt: Prompts, metric: Metric, **options: Any
+) -> xr.DataArray:
+    """The metric on `corrupt`, with each head's activations taken from `clean` in turn.
+
+    Takes the options of `Patch` and of `sweep`.
+    """
+    of_edit, of_sweep = _split(options)
+    sources, count = lens.as_prompts(clean), len(lens.as_prompts(corrupt))
+    if len(sources) != count:
+        raise HeadwiseError(f"There are {len(sources)} clean prompts and {count} corrupt ones.")
+    edits = [Patch(source=source, **of_edit) for source in sources]
+    return sweep(lens, corrupt, metric, edits, **of_sweep)
+
+
+def path_patch_heads(
+    lens: Lens,
+    clean: Prompts,
+    corrupt: Prompts,
+    metric: Metric,
+    *,
+    receivers: Heads | None = None,
+    into: Literal["q", "k", "v"] = "q",
+    freeze_mlps: bool = False,
+    **options: Any,
+) -> xr.DataArray:
+    """As `patch_heads`, but each head's change travels through no other head.
+
+    It arrives at the logits, or else at the input `into` of the `receivers`, from where everything
+    is recomputed. It passes through MLPs unless `freeze_mlps`.
+    """
+    require_choice("receiver input", into, ["q", "k", "v"])
+    require_choice("site for path patching", options.get("site", "z"), ["z"])
+    require_choice("method for path patching", options.get("method", "exact"), ["exact"])
+    arrival = None if receivers is None else Ablate(receivers, site=into).selection(lens.cfg)
+    route = Route(("z", "mlp_out") if freeze_mlps else ("z",), arrival)
+    found = patch_heads(lens, clean, corrupt, metric, route=route, **options)
+    ends = (
+        "logits"
+        if receivers is None
+        else f"{into} of {', '.join(map(str, lens.cfg.heads(receivers)))}"
+    )
+    return found.assign_attrs(receivers=ends, frozen=", ".join(route.frozen))
+
+
+def sweep(
+    lens: Lens,
+    prompts: Prompts,
+    metric: Metric,
+    edit: SitedEdit | Sequence[SitedEdit],
+    *,
+    by_position: bool = False,
+    rows: Where = "output",
+    method: Literal["exact", "attribution"] = "exact",
+    progress: bool = False,
+    max_bytes: int | None = None,
+    route: Route | None = None,
+) -> xr.DataArray:
+    """The metric with `edit`, or each prompt's own, made at one of its heads at a time.
+
+    The result is (layer, head), after `prompt` for a list of prompts and before `position` with
+    `by_position`. Its coordinate `baseline` is the metric with no edit. "attribution" gives the
+    first-order estimate of the same values from one backward pass.
+    """
+    require_choice("method", method, ["exact", "attribution"])
+    given = lens.as_prompts(prompts)
+    edits = list(edit) if isinstance(edit, Sequence) else [edit] * len(given)
+    selection = _checked(lens, given, edits)
+    slots = _slots(lens, given, edits) if by_position else [[] for _ in given]
+    scorer = Scorer(lens, given, metric, rows)
+    require_room(
+        _held_bytes(lens, given, selection),
+        lens.cfg.device,
+        "Sweep fewer prompts at a time.",
+        max_bytes,
+    )
+
+    taps = {id(each): each.taps(lens) for each in dict.fromkeys(edits)}
+    subjects = [
+        Subject(lens, prompt, taps[id(edits[i])], slots[i], scorer.reads[i], route)
+        for i, prompt in enumerate(given)
+    ]
+    del taps
+    own = [scorer.part(i, subject.trunk.readings) for i, subject in enumerate(subjects)]
+    baseline = scorer.values(own)[0].cpu()
+    axis = SITES[selection.site].head_axis
+    variants = [
+        Variant(layer, head, slot)
+        for slot in (range(len(slots[0])) if by_position else [None])
+        for layer, heads in selection.layers.items()
+        for head in (heads if axis else [0])
+    ]
+    if method == "exact":
+        values = _measured(subjects, variants, scorer, own, progress)
+    else:
+        values = baseline + _estimated(subjects, variants, scorer, own)
+
+    found = _labelled(values, variants, axis, slots if by_position else None)
+    found = found.assign_coords(baseline=("prompt", to_numpy(baseline)))
+    described = repr(metric) if not callable(metric) else name_of(metric)
+    found = found.rename("metric").assign_attrs(
+        metric=described, edit=repr(edits[0]), method=method, under=repr(list(lens.edits))
+    )
+    return (
+        found if isinstance(prompts, list | tuple) else found.squeeze("prompt").drop_vars("prompt")
+    )
+
+
+def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    of_edit = {name: value for name, value in options.items() if name in _OF_AN_EDIT}
+    return of_edit, {name: value for name, value in options.items() if name not in of_edit}
+
+
+def _checked(lens: Lens, prompts: list[Prompt], edits: list[SitedEdit]) -> Selection:
+    if len(edits) != len(prompts) or not all(isinstance(edit, SitedEdit) for edit in edits):
+        raise HeadwiseError("A sweep needs one edit, such as Scale(by=2), or one for each prompt.")
+    selection = edits[0].selection(lens.cfg)
+    if not SITES[selection.site].in_block:
+        raise HeadwiseError(f"The site {selection.site!r} is in no layer, so it cannot be swept.")
+    for index, (prompt, edit) in enumerate(zip(prompts, edits, strict=True)):
+        try:
+            if edit.selection(lens.cfg) != selection:
+                raise HeadwiseError("Its edit is at other heads or another site than the first's.")
+            edit.require_fits(lens, prompt)
+        except HeadwiseError as error:
+            raise HeadwiseError(f"Prompt {index}: {error}") from None
+    return selection
+
+
+def _slots(lens: Lens, prompts: list[Prompt], edits: list[SitedEdit]) -> list[list[int]]:
+    slots = []
+    for prompt, edit in zip(prompts, edits, strict=True):
+        covered = edit.covered(prompt, len(prompt))
+        slots.append(
+            [p for p in (range(len(prompt)) if covered is None else covered) if p < len(prompt)]
+        )
+    if len(counts := {len(own) for own in slots}) > 1:
+        raise HeadwiseError(
+            f"by_position needs as many positions in every prompt, and they have {sorted(counts)}. "
+            "Choose some with positions=, such as a span's name or slice(-3, None)."
+        )
+    return slots
+
+
+def _held_bytes(lens: Lens, prompts: list[Prompt], selection: Selection) -> int:
+    """Each prompt's stream, keys and values, and the edited site before and after."""
+    cfg = lens.cfg
+    per_token = cfg.n_layers * (cfg.d_model + 2 * cfg.n_key_value_heads * cfg.d_head)
+    everywhere = Selection.of(cfg, selection.site, None)
+    values = sum(len(p) * per_token + 3 * everywhere.size(cfg, len(p), len(p)) for p in prompts)
+    return values * cfg.dtype.itemsize
+
+
+def _measured(
+    subjects: list[Subject],
+    variants: list[Variant],
+    scorer: Scorer,
+    own: list[Part],
+    progress: bool,
+) -> Float[Tensor, "variant prompt"]:
+    found = []
+    with tqdm(desc="sweep", total=len(variants) * len(subjects), disable=not progress) as bar:
+        for _, same_slot in groupby(variants, lambda variant: variant.slot):
+            for group in _cut(list(same_slot), scorer.most_variants):
+                parts = []
+                for index, subject in enumerate(subjects):
+                    parts.append(_part(subject, group, scorer, index, own[index]))
+                    bar.update(len(group))
+                found.append(scorer.values(parts))
+    return torch.cat(found).cpu()
+
+
+def _part(subject: Subject, variants: list[Variant], scorer: Scorer, index: int, own: Part) -> Part:
+    """A variant that changes nothing keeps the prompt's own result, and is not run."""
+    part = own.repeat_interleave(len(variants), 0)
+    starts = {
+        i: start for i, v in enumerate(variants) if (start := subject.departure(v)) is not None
+    }
+
+    def fill() -> None:
+        for chunk in _cut(
+            list(starts), subject.trunk.capacity(min(starts.values()), subject.reads)
+        ):
+            readings = subject.run([variants[i] for i in chunk], min(starts[i] for i in chunk))
+            part[chunk] = scorer.part(index, readings)
+
+    if starts:
+        subject.trunk.within_memory(fill)
+    return part
+
+
+def _cut(items: list[Any], size: int) -> Iterator[list[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _estimated(
+    subjects: list[Subject], variants: list[Variant], scorer: Scorer, own: list[Part]
+) -> Float[Tensor, "variant prompt"]:
+    columns = []
+    for index, (subject, slope) in enumerate(zip(subjects, scorer.slopes(own), strict=True)):
+        effects = subject.effects(scorer, index, slope)
+        columns.append(
+            torch.stack(
+                [
+                    effects[layer][head].sum()
+                    if slot is None
+                    else effects[layer][head, subject.slots[slot]]
+                    for layer, head, slot in variants
+                ]
+            )
+        )
+    return torch.stack(columns, 1)
+
+
+def _labelled(
+    values: Float[Tensor, "variant prompt"],
+    variants: list[Variant],
+    head_axis: str | None,
+    slots: list[list[int]] | None,
+) -> xr.DataArray:
+    """NaN where a head of the grid was not swept."""
+    labels, places = zip(
+        *(
+            np.unique([x or 0 for x in axis], return_inverse=True)
+            for axis in zip(*variants, strict=True)
+        ),
+        strict=True,
+    )
+    table = to_numpy(values).T
+    grid = np.full((len(table), *map(len, labels)), np.nan, table.dtype)
+    grid[:, *places] = table
+    names = ("layer", head_axis or "head", "position")
+    found = xr.DataArray(
+        grid, coords={"prompt": range(len(table)), **dict(zip(names, labels, strict=True))}
+    )
+    if slots is None:
+        found = found.squeeze("position", drop=True)
+    elif all(own == slots[0] for own in slots):
+        found = found.assign_coords(position=slots[0])
+    else:  # the axis counts through the chosen positions, which lie elsewhere in each prompt
+        found = found.rename(position="slot").assign_coords(position=(("prompt", "slot"), slots))
+    return found if head_axis else found.squeeze("head", drop=True)

@@ -1,0 +1,146 @@
+"""Reading the residual stream through the model's own output head."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from headwise.core.anatomy import Block
+from headwise.core.lens import Lens, Promptable
+from headwise.core.points import Point
+from headwise.core.taps import Tap, precise, whole
+from headwise.core.trunk import read
+from headwise.probes.labelled import head_coords, to_numpy, token_coords
+from headwise.probes.losses import target_ids
+from headwise.records.errors import HeadwiseError, require_count
+from headwise.records.prompt import Where
+
+Stream = Float[Tensor, "*batch d_model"]
+
+
+@torch.no_grad()
+def logit_attribution(
+    lens: Lens,
+    prompt: Promptable,
+    token: str | int | None = None,
+    *,
+    against: str | int | None = None,
+    step: int = 0,
+) -> xr.Dataset:
+    """What each part adds directly to the logit of `token`, less that of `against`.
+
+    The row is the one that predicts the answer's token `step`, and `token` defaults to the target's
+    there. `heads`, `mlps`, `embeddings` and `rest` (biases, and edits to the stream) sum to
+    `logit`, which is taken before any soft cap. Norms keep the scale that they had in this pass.
+    """
+    prompt, anatomy = lens.as_prompt(prompt), lens.cfg
+    row, layers = prompt.positions(("output", step)), range(anatomy.n_layers)
+    tokens = [int(target_ids(prompt)[step]) if token is None else _one_token(lens, token)]
+    tokens += [] if against is None else [_one_token(lens, against)]
+    points = [Point(site, i) for site in ("z", "mlp_out") for i in layers]
+    points += [Point("resid_pre", 0), Point("resid_post", layers[-1])]
+    taps = [Tap(point, whole, row) for point in points]
+    readings = read(lens.engine, prompt, taps)
+    *parts, first, last = (readings[tap][0, 0] for tap in taps)
+
+    unembed = lens.model.get_output_embeddings()
+    signs = torch.tensor([1.0, -1.0])[: len(tokens)]
+    weights = precise(unembed.weight[tokens])
+    direction, final = signs.to(weights) @ weights, _frozen(anatomy.final_norm, last)
+
+    def added(vectors: Stream) -> Tensor:
+        return (final(vectors).to(direction) @ direction).cpu()
+
+    heads = torch.stack(
+        [added(_written(b, z)) for b, z in zip(anatomy.blocks, parts, strict=False)]
+    )
+    mlps = torch.stack([added(x) for x in parts[len(layers) :]])
+    logits = precise(unembed(anatomy.final_norm(last))[tokens]).cpu()
+    logit = logits @ signs.to(logits)
+    rest = logit - heads.sum() - mlps.sum() - added(first)
+    found = {"heads": heads, "mlps": mlps, "embeddings": added(first), "rest": rest, "logit": logit}
+    return xr.Dataset(
+        {name: (("layer", "head")[: x.ndim], to_numpy(x)) for name, x in found.items()},
+        head_coords(anatomy),
+        {"token_ids": tokens, "row": row[0]},
+    )
+
+
+def _written(block: Block, z: Float[Tensor, "head d_head"]) -> Float[Tensor, "head d_model"]:
+    """What each head adds to the stream."""
+    alone = (torch.eye(len(z)).to(z)[..., None] * z).flatten(1)
+    outputs = precise(block.out(torch.cat([alone, 0 * alone[:1], z.flatten()[None]])))
+    each = outputs[:-2] - outputs[-2]
+    if block.attn_out is block.attention:
+        return each
+    return _frozen(block.attn_out, outputs[-1].to(z))(each)  # a norm follows the projection
+
+
+def _frozen(norm: nn.Module, x: Float[Tensor, " d_model"]) -> Callable[[Stream], Stream]:
+    """The linear map that `norm` applies to `x`, without its bias. Found by calling `norm`."""
+    if isinstance(norm, nn.LayerNorm):
+        gain = 1 if norm.weight is None else precise(norm.weight)
+        return partial(_centred, gain / (precise(x).var(correction=0) + norm.eps).sqrt())
+    gain = precise(norm(torch.full_like(x, 64)))  # its root mean square dwarfs any epsilon
+    unscaled = gain * precise(x)
+    gain = gain * (precise(norm(x)) @ unscaled) / (unscaled @ unscaled)
+    return lambda vectors: gain * vectors.to(gain)
+
+
+def _centred(gain: Float[Tensor, " d_model"], vectors: Stream) -> Stream:
+    vectors = vectors.to(gain)
+    return gain * (vectors - vectors.mean(-1, keepdim=True))
+
+
+def _one_token(lens: Lens, token: str | int) -> int:
+    ids = lens.prompter.vocabulary.mid_sentence(token) if isinstance(token, str) else [int(token)]
+    if len(ids) != 1 or not 0 <= ids[0] < lens.cfg.d_vocab:
+        raise HeadwiseError(
+            f"{token!r} is not one token of this model. Mind the leading space, or give an id."
+        )
+    return ids[0]
+
+
+@torch.no_grad()
+def logit_lens(
+    lens: Lens, prompt: Promptable, *, rows: Where = "output", top: int = 5
+) -> xr.Dataset:
+    """What the model would predict if it ended after each layer.
+
+    Gives `top_token` and `top_prob` (layer, row, rank), the `entropy`, and for the token that
+    really follows each row, `next_log_prob` and `next_rank` (0 is the likeliest).
+    """
+    require_count("top", top)
+    prompt, anatomy = lens.as_prompt(prompt), lens.cfg
+    columns, cap = prompt.positions(rows), getattr(anatomy.config, "final_logit_softcapping", None)
+    following = torch.cat([prompt.ids[1:], torch.tensor([-1])])[columns, None]
+
+    def summary(stream: Stream, _: object) -> dict[str, Tensor]:
+        logits = precise(lens.model.get_output_embeddings()(anatomy.final_norm(stream[0])))
+        log_p = (logits if cap is None else cap * torch.tanh(logits / cap)).log_softmax(-1)
+        index = following.to(log_p.device)
+        next_log_p, best = log_p.gather(1, index.clamp(min=0)), log_p.topk(min(top, log_p.shape[1]))
+        rank = (log_p > next_log_p).sum(1, keepdim=True).to(log_p)
+        return {
+            "top_id": best.indices,
+            "top_prob": best.values.exp(),
+            "entropy": torch.special.entr(log_p.exp()).sum(-1),
+            "next_log_prob": next_log_p.masked_fill(index < 0, torch.nan)[:, 0],
+            "next_rank": rank.masked_fill(index < 0, torch.nan)[:, 0],
+        }
+
+    taps = [Tap(Point("resid_post", i), summary, columns) for i in range(anatomy.n_layers)]
+    readings = read(lens.engine, prompt, taps)
+    found = {
+        n: torch.stack([readings[t][n].cpu() for t in taps]).numpy() for n in readings[taps[0]]
+    }
+    labels = lens.prompter.vocabulary.labels(found["top_id"].flatten().tolist())
+    found["top_token"] = np.array(labels, object).reshape(found["top_id"].shape)
+    return xr.Dataset(
+        {name: (("layer", "row", "rank")[: x.ndim], x) for name, x in found.items()},
+        {"layer": range(anatomy.n_layers)} | token_coords(prompt, row=columns),
+    )
