@@ -80,7 +80,7 @@ class Engine:
             keep=keep,
             unfused=unfused,
         )
-        with nullcontext() if stock_kernels else self._kernels.lent(batch.size * len(one.columns)):
+        with nullcontext() if stock_kernels else self._kernels.lent():
             one.run()
         return Outcome(one.readings, Past(tuple(one.kept)) if keep else None)
 

@@ -17,9 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from headwise.core.anatomy import Anatomy
 
-# Below these sizes, oneDNN's cost per call outweighs its speed.
-_LEAST_ROWS = 4
-_LEAST_WEIGHTS = 1 << 16
+_LEAST_WEIGHTS = 1 << 16  # below this, oneDNN's cost per call outweighs its speed
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 )
@@ -47,7 +45,7 @@ class _Product(torch.autograd.Function):
 def _linear(module: nn.Linear | Conv1D, x: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch m"]:
     weight, bias = module.weight, module.bias
     plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
-    if not plain or x.numel() < _LEAST_ROWS * x.shape[-1]:
+    if not (plain and x.numel()):
         return type(module).forward(module, x)  # type: ignore[arg-type]
     matrix = weight.detach().T if isinstance(module, Conv1D) else weight.detach()
     return _product(x, matrix, None if bias is None else bias.detach())
@@ -69,10 +67,9 @@ class Kernels:
         self._kernels = [(attributes, kernel) for attributes, kernel in found if kernel]
 
     @contextmanager
-    def lent(self, tokens: int) -> Iterator[None]:
+    def lent(self) -> Iterator[None]:
         wanted = (
-            tokens >= _LEAST_ROWS
-            and self._anatomy.device.type == "cpu"
+            self._anatomy.device.type == "cpu"
             and self._anatomy.dtype == torch.float32
             and torch.backends.mkldnn.enabled
             and not torch.is_autocast_enabled("cpu")

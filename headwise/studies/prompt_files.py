@@ -40,7 +40,7 @@ class Row:
 
 
 def read_prompts(path: str | PathLike[str]) -> list[Row]:
-    """White space around a cell is dropped. Other columns are ignored."""
+    """White space around a cell is dropped, and no-break spaces become plain."""
     path = Path(path)
     if path.stat().st_size > MAX_BYTES:
         raise HeadwiseError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB.")
@@ -69,7 +69,7 @@ def _row(origin: str, record: Mapping[str, Any]) -> Row:
         value = record.get(name)
         if not isinstance(value, str | None):
             raise HeadwiseError(f"{origin}: the {name} must be text, not {json.dumps(value)}.")
-        cells[name] = (value or "").strip()
+        cells[name] = (value or "").replace("\xa0", " ").strip()
         if name in _REQUIRED and not cells[name]:
             raise HeadwiseError(f"{origin}: the {name} is empty.")
     if cells.pop("image"):

@@ -19,6 +19,7 @@ def read(tmp_path, content, name="prompts.csv"):
     ("name", "content"),
     [
         ("a.csv", CLEAN),
+        ("a.csv", CLEAN.replace(" ", "\xa0")),
         ("a.csv", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.txt", CLEAN.replace('",', '"\t').replace("n,t", "n\tt").encode("utf-16")),
         (
