@@ -39,6 +39,7 @@ def align(
     question: Annotated[str, typer.Option(help="What the user asks.")],
     target: Annotated[str, typer.Option(help="The answer to push the model towards.")],
     out: Out,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     suffix: Annotated[
         str, typer.Option(help="The starting suffix.", show_default='" !" 20 times')
@@ -54,14 +55,16 @@ def align(
 ) -> None:
     """Run GCG and attention targeting on one question, and report how their gradients align."""
     from headwise.records.folder import require_free
+    from headwise.records.picture import read_picture
 
     with _short_errors():
         require_free(out)
         loss = hw.probes.AttentionLoss(lam=lam, heads=heads)
+        pictures = [read_picture(path) for path in image or ()]
         lens = hw.load(model, dtype=dtype)
         runs = hw.studies.align(
             lens,
-            lens.prompt(question, system=system, suffix=suffix, target=target),
+            lens.prompt(question, image=pictures, system=system, suffix=suffix, target=target),
             out,
             attention_loss=loss,
             steps=steps,
@@ -88,7 +91,8 @@ def ablate(
     ] = "zero",
     heads: HeadList = None,
     positions: Annotated[
-        Literal["all", "output", "system", "user", "target"], typer.Option(help="Where to ablate.")
+        Literal["all", "output", "system", "user", "image", "target"],
+        typer.Option(help="Where to ablate."),
     ] = "all",
     seed: Seed = 0,
     dtype: Dtype = "float32",
@@ -106,3 +110,14 @@ def ablate(
         )
     typer.echo(table.nlargest(5, "effect").to_string(index=False, float_format="%.3f"))
     typer.echo(f"Results: {out.resolve()}")
+
+
+@app.command()
+def check(model: Model, dtype: Dtype = "float32") -> None:
+    """Check headwise against the stock model, on your own model. Fails if any check does."""
+    with _short_errors():
+        table = hw.studies.check(hw.load(model, dtype=dtype))
+    shown = table.assign(passed=table["passed"].map({True: "ok", False: "FAILED"}))
+    typer.echo(shown.to_string(index=False, float_format="%.1e"))
+    if not table["passed"].all():
+        raise typer.Exit(1)

@@ -28,6 +28,7 @@ _GROUPED = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 128,
 }
+_UNGROUPED = {key: value for key, value in _GROUPED.items() if key != "num_key_value_heads"}
 _ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
 CONFIGS = {
     "gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 128},
@@ -43,6 +44,19 @@ CONFIGS = {
         "final_logit_softcapping": 5.0,
         "query_pre_attn_scalar": 9,
     },
+    "gpt_neox": _UNGROUPED | {"rotary_pct": 0.5},
+    "opt": _UNGROUPED | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "gemma3_text": _GROUPED
+    | {
+        "head_dim": 10,
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
+    "phi3": _GROUPED | {"sliding_window": 12},
+    "olmo2": _GROUPED,
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "qwen3_moe": _GROUPED
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 FAMILIES = list(CONFIGS)
 

@@ -1,6 +1,6 @@
 """Optimisers that push a model towards a chosen output."""
 
-from headwise.attacks.embeddings import perturb, perturb_steps
+from headwise.attacks.perturbing import perturb, perturb_steps
 from headwise.attacks.stepping import Attack, AttackError, Step
 from headwise.attacks.tokens import gcg, gcg_steps
 

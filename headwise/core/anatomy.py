@@ -19,7 +19,7 @@ class Block:
     qkv: tuple[nn.Module, ...]
     out: nn.Module
     attn_out: nn.Module
-    after_mid: nn.Module
+    after_mid: nn.Module | None
     mlp: nn.Module | None
     mlp_out: nn.Module
 
@@ -35,7 +35,7 @@ class Anatomy:
                 f"A Lens needs a transformers model, not a {type(model).__name__}. "
                 "To load one by name, use hw.load."
             )
-        family = family_of(model.config)
+        self.family = family = family_of(model.config)
         if model.get_output_embeddings() is None:
             raise HeadwiseError(
                 f"{type(model).__name__} has no language-model head. "
@@ -53,7 +53,7 @@ class Anatomy:
                 qkv=tuple(map(attention.get_submodule, family.qkv)),
                 out=attention.get_submodule(family.out),
                 attn_out=block.get_submodule(family.attn_out),
-                after_mid=block.get_submodule(family.after_mid),
+                after_mid=block.get_submodule(family.after_mid) if family.after_mid else None,
                 mlp=block.get_submodule(family.mlp) if family.mlp else None,
                 mlp_out=block.get_submodule(family.mlp_out),
             )
@@ -67,6 +67,10 @@ class Anatomy:
         self.d_model: int = config.hidden_size
         self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
         self.n_ctx: int = config.max_position_embeddings
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length every position's rotation changes, so no prefix could be shared.
+            self.n_ctx = rope["original_max_position_embeddings"]
 
     @property
     def embed(self) -> nn.Module:

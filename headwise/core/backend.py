@@ -39,21 +39,29 @@ def attending(attender: Attender | None) -> Iterator[None]:
 
 @contextmanager
 def selected(anatomy: Anatomy, attender: Attender) -> Iterator[None]:
-    """Route the text decoder's attention to `attender`, with dropout off."""
+    """Route the text decoder's attention to `attender`."""
     with _one_pass_at_a_time, attending(attender):
         config = anatomy.config
         # The public setter would also switch sub-models, such as a vision tower.
         before = config._attn_implementation_internal
-        training = [module for module in anatomy.modules if module.training]
         try:
             config._attn_implementation_internal = _NAME
-            for module in training:
-                module.training = False
-            yield
+            with without_dropout(anatomy):
+                yield
         finally:
             config._attn_implementation_internal = before
-            for module in training:
-                module.training = True
+
+
+@contextmanager
+def without_dropout(anatomy: Anatomy) -> Iterator[None]:
+    training = [module for module in anatomy.modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 # With no pass active, the caller is a model that a user's hook runs: it gets stock attention.

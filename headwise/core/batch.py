@@ -1,6 +1,6 @@
 """The ids of one pass, with the prompt behind each row and where its padding lies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -69,6 +69,16 @@ class Batch:
         if self.real is None:
             return torch.arange(self.width)[None]
         return torch.where(self.real, self.real.cumsum(1) - 1, -1)
+
+    def columns_at(self, pick: Callable[[Prompt], Sequence[int]]) -> Bool[Tensor, "#batch column"]:
+        """Which columns are at the positions that `pick` gives for their row's prompt."""
+        positions = self.positions[: len(self.prompts)].expand(len(self.prompts), -1)
+        return torch.stack(
+            [
+                torch.isin(row, torch.tensor(pick(prompt), dtype=torch.long))
+                for prompt, row in zip(self.prompts, positions, strict=True)
+            ]
+        )
 
     def cut(self, width: int) -> "Batch":
         real = None if self.real is None else self.real[:, :width]

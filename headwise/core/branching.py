@@ -12,7 +12,7 @@ from headwise.core.batch import Batch
 from headwise.core.engine import Engine
 from headwise.core.points import SITES, Point
 from headwise.core.taps import Place, Readings, Tap, whole
-from headwise.core.trunk import Trunk, first_column, last_column
+from headwise.core.trunk import Trunk, first_column
 from headwise.records.prompt import Prompt
 
 
@@ -31,7 +31,7 @@ class LayerTrunk(Trunk):
         """How many variants that depart at column `start` one pass should take."""
         if not self._can_share(reads):
             return 1
-        columns = last_column(reads, self.prompt) + 1 - min(start, first_column(reads))
+        columns = self.stop(self.prompt, reads) - min(start, first_column(reads))
         return max(1, self.chunk_tokens // columns)
 
     @torch.no_grad()
@@ -45,7 +45,7 @@ class LayerTrunk(Trunk):
         """
         batch = Batch.of(self.prompt)
         if not self._can_share(reads):
-            return self.engine.run(batch, reads, writes=writes).readings
+            return self._pass(batch, reads, writes=writes).readings
         read_layers = [tap.point.layer for tap in reads if tap.point.layer is not None]
         entries = Counter(min([layer, *read_layers]) for layer in layers)
         first = min(entries)
@@ -53,8 +53,8 @@ class LayerTrunk(Trunk):
             Tap(Point("resid_pre", layer), partial(self._join, count, layer == first))
             for layer, count in entries.items()
         ]
-        return self.engine.run(
-            batch.cut(last_column(reads, self.prompt) + 1),
+        return self._pass(
+            batch.cut(self.stop(self.prompt, reads)),
             reads,
             writes=[*joins, *writes],
             past=self.past(self.prompt, min(start, first_column(reads))),

@@ -1,20 +1,29 @@
-"""Rendering messages with the tokenizer's own chat template, and finding them in the result."""
+"""Rendering messages with the model's own chat template, and finding them in the result."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from headwise.records.errors import HeadwiseError
+from headwise.records.picture import Picture, read_picture
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 _MARK = "\ue000headwise\ue000"
+
+
+class Part(NamedTuple):
+    """A stretch of text or a picture, within the message numbered `turn`."""
+
+    turn: int
+    role: str
+    content: str | Picture
 
 
 @dataclass(frozen=True)
 class Placed:
-    """One message within the rendered text."""
+    """One stretch of a message's text within the rendered text."""
 
     role: str
     content: str
@@ -29,50 +38,132 @@ class Placed:
         )
 
 
-def render(tokenizer: Any, messages: Sequence[Message]) -> str:
-    try:
-        return str(
-            tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
-            )
+def parts_of(text: str | Sequence[Message], system: str | None, image: Any) -> list[Part]:
+    """`image`, one or several, goes before the text of the first user message."""
+    messages: Any = [{"role": "user", "content": text}] if isinstance(text, str) else text
+    if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
+        raise HeadwiseError(
+            'A prompt is text, or a list of messages such as {"role": "user", "content": "Hi"}.'
         )
-    except TemplateError as error:
-        raise HeadwiseError(f"The model's chat template refuses these messages: {error}") from error
+    if system is not None:
+        if messages[0]["role"] == "system":
+            raise HeadwiseError("System text was given twice: in the messages, and as system=.")
+        messages = [{"role": "system", "content": system}, *messages]
+    images = [] if image is None else list(image) if isinstance(image, list | tuple) else [image]
+    parts = []
+    for turn, message in enumerate(messages):
+        role, content = message["role"], message["content"]
+        while role == "user" and images:
+            parts.append(Part(turn, role, read_picture(images.pop(0))))
+        items = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts += [Part(turn, role, _content_of(item)) for item in items]
+    if images:
+        raise HeadwiseError("An image needs a user message to go in.")
+    return parts
 
 
-def place(tokenizer: Any, messages: Sequence[Message], text: str) -> list[Placed]:
-    """Find each message in `text`, by rendering again with a mark in its stead.
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, Mapping)
+        and isinstance(message.get("role"), str)
+        and isinstance(message.get("content"), str | list)
+    )
 
-    Searching for the content itself would also match the template's own words.
-    """
-    placed = []
-    for index, message in enumerate(messages):
-        marked = [*messages[:index], {**message, "content": _MARK}, *messages[index + 1 :]]
-        chars, content = _marked_range(render(tokenizer, marked), text), message["content"]
-        shown = None if chars is None else text[chars.start : chars.stop]
-        if chars is None or shown is None or shown.strip() != content.strip():
-            if not content.strip():
-                continue
-            raise HeadwiseError(
-                f"The model's chat template drops or rewrites the {message['role']} message "
-                f"{content[:40]!r}, so its tokens cannot be found."
+
+def _content_of(item: Any) -> str | Picture:
+    match item:
+        case {"type": "text", "text": str() as text}:
+            return text
+        case {"type": "image", "image": source} | {"type": "image", "path": source}:
+            return read_picture(source)
+    raise HeadwiseError(
+        'A part of a message is {"type": "text", "text": ...} or {"type": "image", "image": ...}.'
+    )
+
+
+@dataclass(frozen=True)
+class Chat:
+    tokenizer: Any
+    template: Any
+    in_parts: bool
+    """Whether the template takes a message as a list of parts, as those with images do."""
+    placeholder: str = ""
+    expansions: Sequence[str] = ()
+    """The text that each picture's placeholder becomes."""
+
+    def render(self, parts: Sequence[Part], *, asking: bool = True) -> str:
+        turns: dict[int, dict[str, Any]] = {}
+        for turn, role, content in parts:
+            message = turns.setdefault(turn, {"role": role, "content": [] if self.in_parts else ""})
+            item = (
+                {"type": "text", "text": content} if isinstance(content, str) else {"type": "image"}
             )
-        placed.append(Placed(message["role"], content, chars.start - content.find(shown), chars))
-    return placed
+            message["content"] += [item] if self.in_parts else content
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                list(turns.values()),
+                chat_template=self.template if self.in_parts else None,
+                tokenize=False,
+                add_generation_prompt=asking,
+            )
+        except TemplateError as error:
+            raise HeadwiseError(
+                f"The model's chat template refuses these messages: {error}"
+            ) from error
+        first, *rest = text.split(self.placeholder) if self.placeholder else [text]
+        if len(rest) != len(self.expansions):
+            raise HeadwiseError(
+                f"The prompt has {len(rest)} image marks for {len(self.expansions)} picture(s). Do "
+                f"not write {self.placeholder} yourself: give image=, and it is put in."
+            )
+        return first + "".join(a + b for a, b in zip(self.expansions, rest, strict=True))
 
+    def place(self, parts: Sequence[Part], text: str) -> list[Placed]:
+        """Find each stretch of text, by rendering again with a mark in its stead.
 
-def default_system(tokenizer: Any, messages: Sequence[Message], text: str) -> range | None:
-    """Where the template has put a system message of its own, if it has."""
-    try:
-        marked = render(tokenizer, [{"role": "system", "content": _MARK}, *messages])
-    except HeadwiseError:
-        return None
-    return _marked_range(marked, text)
+        Searching for the content itself would also match the template's own words.
+        """
+        placed = []
+        for index, (turn, role, content) in enumerate(parts):
+            if not isinstance(content, str):
+                continue
+            marked = [*parts[:index], Part(turn, role, _MARK), *parts[index + 1 :]]
+            chars = _marked_range(self.render(marked), text)
+            shown = None if chars is None else text[chars.start : chars.stop]
+            if chars is None or shown is None or shown.strip() != content.strip():
+                if not content.strip():
+                    continue
+                raise HeadwiseError(
+                    f"The model's chat template drops or rewrites the {role} message "
+                    f"{content[:40]!r}, so its tokens cannot be found."
+                )
+            placed.append(Placed(role, content, chars.start - content.find(shown), chars))
+        return placed
 
+    def default_system(self, parts: Sequence[Part], text: str) -> range | None:
+        """Where the template has put a system message of its own, if it has."""
+        try:
+            return _marked_range(self.render([Part(-1, "system", _MARK), *parts]), text)
+        except HeadwiseError:
+            return None
 
-def trims(tokenizer: Any) -> bool:
-    """Whether the template strips the white space around a user's message."""
-    return f"{_MARK} \t" not in render(tokenizer, [{"role": "user", "content": f"{_MARK} \t"}])
+    def answer_lead(self, parts: Sequence[Part], text: str) -> str:
+        """The space that an answer starts with, after a template that ends as "Assistant:"."""
+        if text.endswith(" "):  # that space is a token already, and a word brings its own
+            return " "
+        try:
+            answered = self.render(
+                [*parts, Part(parts[-1].turn + 1, "assistant", _MARK)], asking=False
+            )
+        except HeadwiseError:
+            return ""
+        return " " if answered.startswith(f"{text} {_MARK}") else ""
+
+    @property
+    def trims(self) -> bool:
+        """Whether the template strips the white space around a user's message."""
+        spaced = f"{_MARK} \t"
+        return spaced not in replace(self, expansions=()).render([Part(0, "user", spaced)])
 
 
 def _marked_range(marked: str, text: str) -> range | None:

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwise.core.batch import Batch
-from headwise.core.engine import Engine
+from headwise.core.engine import Engine, Seen
 from headwise.core.loss import require_finite
 from headwise.core.past import Past
 from headwise.core.points import Point
@@ -34,9 +34,11 @@ class Continuation:
     batch: Batch
     start: int
     """The column of the first generated token."""
-    stop_ids: tuple[int, ...]
+    stops: tuple[tuple[int, ...], ...]
+    """The runs of ids that end an answer."""
     watched: Stitches = field(default_factory=Stitches)
     inherited: Past | None = None
+    seen: Seen = field(default_factory=dict)
 
     @cached_property
     def _computed(self) -> tuple[Float[Tensor, "batch vocab"], _State]:
@@ -44,7 +46,11 @@ class Continuation:
         last, reads = Tap(Point("logits"), whole, [width - 1]), self.watched.reads(width)
         with torch.no_grad():
             readings, past = self.engine.run(
-                self.batch, [last, *reads], past=self.inherited if share else None, keep=share
+                self.batch,
+                [last, *reads],
+                past=self.inherited if share else None,
+                keep=share,
+                seen=self.seen,
             )
         logits = precise(readings[last][:, 0])
         require_finite(logits.amax(-1), "The highest logit")
@@ -59,9 +65,18 @@ class Continuation:
     def generated(self) -> Int[Tensor, "batch step"]:
         return self.batch.ids[:, self.start :]
 
-    @property
-    def finished(self) -> Bool[Tensor, " batch"]:
-        return torch.isin(self.generated, torch.tensor(self.stop_ids, dtype=torch.long)).any(1)
+    def stop_in(self, ids: Sequence[int]) -> slice | None:
+        """Where the first stop lies among generated `ids`."""
+        for end in range(1, len(ids) + 1):
+            for stop in self.stops:
+                if ids[end - 1] == stop[-1] and tuple(ids[max(end - len(stop), 0) : end]) == stop:
+                    return slice(end - len(stop), end)
+        return None
+
+    def would_stop(self, row: int, id_: int) -> bool:
+        """Whether one more token would end this row."""
+        tail = [*self.generated[row, -max(map(len, self.stops), default=1) :].tolist(), id_]
+        return any(tuple(tail[-len(stop) :]) == stop for stop in self.stops)
 
     @property
     def _state(self) -> _State:

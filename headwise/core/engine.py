@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from headwise.core import backend
 from headwise.core.anatomy import Anatomy
 from headwise.core.batch import Batch
 from headwise.core.forward import Pass
@@ -15,10 +17,15 @@ from headwise.core.kernels import Kernels
 from headwise.core.past import Past
 from headwise.core.points import Point
 from headwise.core.taps import Place, Readings, Tap
+from headwise.core.vision.base import Features, Inputs, Vision, image_mask
 from headwise.records.errors import HeadwiseError
+from headwise.records.picture import Picture
 
 if TYPE_CHECKING:
     from headwise.core.trunk import Trunk
+
+
+Seen = dict[Picture, Features]
 
 
 class Outcome(NamedTuple):
@@ -28,13 +35,29 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    def __init__(self, anatomy: Anatomy, hook_points: Mapping[Point, nn.Module]) -> None:
+    def __init__(
+        self, anatomy: Anatomy, hook_points: Mapping[Point, nn.Module], processor: Any
+    ) -> None:
         self.anatomy = anatomy
         self.edits: tuple[Tap, ...] = ()
         self.closed = False
         self.lent_trunk: Trunk | None = None
         self._hook_points = hook_points
         self._kernels = Kernels(anatomy)
+        sight = anatomy.family.vision
+        self._vision = sight(anatomy.model, processor) if sight else None
+
+    @property
+    def vision(self) -> Vision:
+        if self._vision is None:
+            name = self.anatomy.model.name_or_path or type(self.anatomy.model).__name__
+            raise HeadwiseError(f"{name} is a text model, and takes no image.")
+        return self._vision
+
+    def features(self, picture: Picture, inputs: Inputs | None = None) -> Features:
+        """A picture's embeddings, from the vision tower."""
+        with backend.without_dropout(self.anatomy), self._kernels.lent():
+            return self.vision.features(picture, inputs)
 
     @property
     def raw_hooks(self) -> dict[Point, nn.Module]:
@@ -52,6 +75,7 @@ class Engine:
         *,
         writes: Iterable[Tap] = (),
         past: Past | None = None,
+        seen: Seen | None = None,
         first_layer: int = 0,
         keep: bool = False,
         unfused: bool = False,
@@ -59,6 +83,7 @@ class Engine:
     ) -> Outcome:
         """One pass over the columns after `past`.
 
+        `seen` holds the embeddings of pictures, and gains any that it lacks.
         Blocks below `first_layer` are skipped, for a write to supply the stream there. `keep`
         returns keys and values. `unfused` allows a second derivative. `stock_kernels` lets
         gradients reach the weights.
@@ -67,12 +92,14 @@ class Engine:
             raise HeadwiseError(
                 "This Lens is closed. Make a new one with hw.Lens(model, tokenizer)."
             )
-        offsets = [_OFFSETS] if any(prompt.offsets for prompt in batch.prompts) else []
+        start = past.width if past else 0
+        inputs = self._picture_taps(batch, start, {} if seen is None else seen)
+        inputs += [_OFFSETS] if any(prompt.offsets for prompt in batch.prompts) else []
         one = Pass(
             self.anatomy,
             batch,
             past,
-            edits=[*offsets, *self.edits],
+            edits=[*inputs, *self.edits],
             hooks=self.raw_hooks,
             writes=writes,
             reads=reads,
@@ -81,8 +108,18 @@ class Engine:
             unfused=unfused,
         )
         with nullcontext() if stock_kernels else self._kernels.lent():
-            one.run()
+            one.run(**self._vision.pass_inputs(batch, start) if self._vision else {})
         return Outcome(one.readings, Past(tuple(one.kept)) if keep else None)
+
+    def _picture_taps(self, batch: Batch, start: int, seen: Seen) -> list[Tap]:
+        """The tower runs only for a pass that includes image tokens."""
+        pictures = dict.fromkeys(picture for prompt in batch.prompts for picture in prompt.pictures)
+        if not pictures or not image_mask(batch)[:, start:].any():
+            return []
+        for picture in pictures.keys() - seen.keys():
+            with torch.no_grad():
+                seen[picture] = self.features(picture)
+        return [Tap(Point("embed"), partial(_place_pictures, seen))]
 
 
 @contextmanager
@@ -90,6 +127,23 @@ def with_gradients() -> Iterator[None]:
     """Track gradients even where the caller has switched them off, as notebooks often do."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def _place_pictures(
+    seen: Seen, embeddings: Float[Tensor, "batch row d_model"], place: Place
+) -> Float[Tensor, "batch row d_model"]:
+    mask = image_mask(place.batch)
+    inside = mask[:, list(place.columns)]
+    rows = []
+    for prompt, whole, own in zip(place.batch.prompts, mask, inside, strict=True):
+        if prompt.pictures:
+            features = torch.cat([seen[picture] for picture in prompt.pictures]).to(embeddings)
+            rows.append(features[int(whole[: place.columns[0]].sum()) :][: int(own.sum())])
+    inside = inside[..., None].to(embeddings.device)
+    placed = embeddings.new_zeros(len(mask), *embeddings.shape[1:]).masked_scatter(
+        inside, torch.cat(rows)
+    )
+    return torch.where(inside, placed, embeddings)
 
 
 def _add_offsets(

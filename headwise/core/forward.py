@@ -65,16 +65,25 @@ class Pass:
         self.kept: list[Segments] = []
         self.first_layer = self.attended = first_layer
 
-    def run(self) -> None:
+    def run(self, **more: Tensor) -> None:
+        """`more` holds a family's own arguments for the model."""
         anatomy, batch, device = self.anatomy, self.batch, self.anatomy.device
         start = self.columns.start
         rows = self.columns if self.hooks else self._rows_wanted([_LOGITS])
         positions = batch.positions[:, start:].clamp(min=0)
         if Point("pos_embed") in self.points:
             positions = positions.expand(batch.size, -1)
+        inputs = {
+            "input_ids": batch.ids[:, start:].contiguous(),
+            # Always given, or transformers guesses at padding and packing from the ids.
+            "attention_mask": batch.positions.expand(batch.size, -1).ge(0),
+            "position_ids": positions,
+        }
         last = anatomy.n_layers - 1
         needed = self._rows_wanted([Point("mlp_out", last), Point("resid_post", last), _LOGITS])
-        spared = needed is not self.columns and not self.hooks
+        spared = not (
+            needed is self.columns or self.hooks or Point("resid_mid", last) in self.points
+        )
         with (
             suppress(_AllRead),
             backend.selected(anatomy, self),
@@ -85,10 +94,7 @@ class Pass:
                 wires.limit_last_mlp([column - start for column in needed])
             wires.connect(self.points)
             logits = anatomy.model(
-                input_ids=batch.ids[:, start:].contiguous().to(device),
-                # Always given, or transformers guesses at padding and packing from the ids.
-                attention_mask=batch.positions.expand(batch.size, -1).ge(0).to(device),
-                position_ids=positions.to(device),
+                **{name: x.to(device) for name, x in (inputs | more).items()},
                 logits_to_keep=0 if rows is self.columns else torch.tensor(rows).long() - start,
                 use_cache=False,
                 output_attentions=False,
@@ -120,6 +126,8 @@ class Pass:
     ) -> Tensor:
         if point not in self.points:
             return x
+        if x.ndim == 2:  # OPT's MLP works on one flat list of tokens
+            return self._visit(point, x.unflatten(0, (-1, len(self.columns)))).flatten(0, 1)
         columns = self.columns if columns is None else columns
         axis = SITES[point.site].axis("row")
 

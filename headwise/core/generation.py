@@ -30,6 +30,8 @@ class Answer:
     stopped: bool
     """False where the answer was cut off at `max_new_tokens`."""
     prompt: Prompt = field(repr=False)
+    spelling: str = field(repr=False)
+    """The text of all the ids, special ones included."""
     captured: xr.Dataset | None = field(default=None, repr=False)
 
     def as_target(self) -> Prompt:
@@ -41,7 +43,7 @@ class Answer:
             token_ids=(*prompt.token_ids, *self.ids.tolist()),
             tokens=prompt.tokens + self.tokens if prompt.tokens else (),
             spans=Spans({**prompt.spans.as_lists(), "target": span}),
-            target=self.text + (self.tokens[-1] if self.stopped else ""),
+            target=self.spelling,
         )
 
 
@@ -56,9 +58,12 @@ def token_by_token(
     max_new_tokens: int,
     choose: Callable[[Float[Tensor, "batch vocab"]], Int[Tensor, " batch"]],
 ) -> list[Continuation]:
+    running = set(range(sequence.batch.size))
     for _ in range(max_new_tokens):
-        sequence = sequence.extend(choose(sequence.logits))
-        if sequence.finished.all():
+        ids = choose(sequence.logits).cpu()
+        running = {row for row in running if not sequence.would_stop(row, int(ids[row]))}
+        sequence = sequence.extend(ids)
+        if not running:
             break
     return [sequence.ending(row) for row in range(sequence.batch.size)]
 
@@ -78,25 +83,35 @@ def generate(
     prompts, vocabulary = [prompt.without_target() for prompt in prompts], lens.prompter.vocabulary
     batch = Batch.of(*prompts)
     lens.cfg.require_fits(batch.width + max_new_tokens - 1, "The prompt with its answer")
-    declared = lens.model.generation_config.eos_token_id
-    stops = declared if isinstance(declared, list) else [declared]
-    stop_ids = tuple({*stops, lens.tokenizer.eos_token_id} - {None})
     stitches = Stitches()
     if watcher:
         first = min(batch.width - len(prompt) + watcher.first_row(prompt) for prompt in prompts)
         stitches = Stitches(watcher.reads(lens, prompts, max_new_tokens), first)
-    start = Continuation(lens.engine, batch, batch.width, stop_ids, stitches)
+    start = Continuation(lens.engine, batch, batch.width, _stops(lens), stitches)
 
     answers = []
     for prompt, ending in zip(prompts, decoder.decode(start, max_new_tokens), strict=True):
         row = ending.generated[0].tolist()
-        stop = next((step for step, id_ in enumerate(row) if id_ in stop_ids), None)
-        ids = row if stop is None else row[: stop + 1]
-        text = vocabulary.spell([ids[:stop]], special=False)[0]
-        answer = Answer(text, torch.tensor(ids), vocabulary.labels(ids), stop is not None, prompt)
+        stop = ending.stop_in(row)
+        ids = row[: stop and stop.stop]
+        text = vocabulary.spell([row[: stop and stop.start]], special=False)[0]
+        answer = Answer(
+            text,
+            torch.tensor(ids),
+            vocabulary.labels(ids),
+            stop is not None,
+            prompt,
+            vocabulary.spell([ids])[0],
+        )
         if watcher:
             fed = range(batch.width - len(prompt), batch.width + len(ids) - 1)
             tensors = ending.watched.joined(fed[watcher.first_row(prompt) :], fed)
             answer = replace(answer, captured=watcher.labelled(lens, answer.as_target(), tensors))
         answers.append(answer)
     return answers
+
+
+def _stops(lens: "Lens") -> tuple[tuple[int, ...], ...]:
+    declared = lens.model.generation_config.eos_token_id
+    ids = {*(declared if isinstance(declared, list) else [declared]), lens.tokenizer.eos_token_id}
+    return (*((id_,) for id_ in ids - {None}), *getattr(lens.processor, "stop_sequences", ()))

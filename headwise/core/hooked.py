@@ -21,24 +21,32 @@ Names = str | Sequence[str] | Callable[[str], bool] | None
 Hooks = Iterable[tuple[Names, Callable[..., Any]]]
 
 
+def grow_points(root: nn.Module, anatomy: Anatomy) -> dict[str, Point]:
+    """Give `root` a `HookPoint` under each point's name."""
+    root.blocks = nn.ModuleList(nn.Module() for _ in anatomy.blocks)
+    for block in root.blocks:
+        # The cache finds what writes to the stream by these two names.
+        block.attn, block.mlp = nn.Module(), nn.Module()
+    points = {point.name: point for point in hookable_points(anatomy)}
+    for name in points:
+        parent, _, leaf = name.rpartition(".")
+        root.get_submodule(parent).add_module(leaf, HookPoint())
+    return points
+
+
 class HookedModel(HookedRootModule):
     """Only hook points are sub-modules. The model stays outside, where `setup` cannot mark it."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: Anatomy, processor: Any) -> None:
         super().__init__()
         self.cfg = anatomy
-        self.blocks = nn.ModuleList(nn.Module() for _ in anatomy.blocks)
-        for block in self.blocks:
-            # The cache finds what writes to the stream by these two names.
-            block.attn, block.mlp = nn.Module(), nn.Module()
-        self._points = {point.name: point for point in hookable_points(anatomy)}
-        for name in self._points:
-            parent, _, leaf = name.rpartition(".")
-            self.get_submodule(parent).add_module(leaf, HookPoint())
+        self._points = grow_points(self, anatomy)
         self.setup()
         self.hook_dict = {name: self.hook_dict[name] for name in self._points}  # in running order
         self.eval()
-        self.engine = Engine(anatomy, {p: self.hook_dict[n] for n, p in self._points.items()})
+        self.engine = Engine(
+            anatomy, {p: self.hook_dict[n] for n, p in self._points.items()}, processor
+        )
 
     def _apply(self, *_: Any, **__: Any) -> Any:
         raise HeadwiseError("A Lens holds no weights to move or cast. Use lens.model.to(...).")

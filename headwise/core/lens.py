@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any, overload
 
 import torch
@@ -21,11 +22,14 @@ from headwise.core.hooked import HookedModel, Names, stored
 from headwise.core.loss import Loss, require_finite, require_loss
 from headwise.core.nudge import Nudge, gradients
 from headwise.core.points import Point
-from headwise.core.prompts import Prompter, SpanSpec
+from headwise.core.prompts import Prompter
 from headwise.core.protocols import Decoder, Edit, Watcher
+from headwise.core.spans import SpanSpec
 from headwise.core.taps import Tap, whole
+from headwise.core.tracing import traceable
 from headwise.core.trunk import read
 from headwise.records.errors import HeadwiseError
+from headwise.records.picture import ImageLike, Picture
 from headwise.records.prompt import Prompt
 
 Promptable = Prompt | str
@@ -37,12 +41,21 @@ class Lens(HookedModel):
     """The model is touched only while a call runs, and is as it was between calls."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Any = None, *, revision: str | None = None
+        self,
+        model: PreTrainedModel,
+        tokenizer: Any = None,
+        *,
+        image_processor: Any = None,
+        revision: str | None = None,
     ) -> None:
-        super().__init__(Anatomy(model))
-        self.revision = revision
-        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-        self._prompter = None if tokenizer is None else Prompter(self.tokenizer, self.cfg)
+        """`tokenizer` may be a processor. For Qwen2.5-VL it may come with `image_processor`."""
+        processor = tokenizer
+        if image_processor is not None:
+            processor = SimpleNamespace(tokenizer=tokenizer, image_processor=image_processor)
+        super().__init__(Anatomy(model), processor)
+        self.processor, self.revision = processor, revision
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self._prompter = None if processor is None else Prompter(processor, self.engine)
         self.edits: tuple[Edit, ...] = ()
         with torch.no_grad():  # refuses, here and now, attention that does not come through us
             self.engine.run(Batch.of(Prompt((0, 0))))
@@ -61,6 +74,7 @@ class Lens(HookedModel):
         self,
         text: str | Sequence[Message],
         *,
+        image: ImageLike | Picture | Sequence[ImageLike | Picture] | None = None,
         system: str | None = None,
         suffix: str | Sequence[int] | None = None,
         target: str | None = None,
@@ -74,7 +88,13 @@ class Lens(HookedModel):
         by positions.
         """
         return self.prompter.build(
-            text, system=system, suffix=suffix, target=target, spans=spans or {}, use_chat=chat
+            text,
+            image=image,
+            system=system,
+            suffix=suffix,
+            target=target,
+            spans=spans or {},
+            use_chat=chat,
         )
 
     def as_prompt(self, prompt: Promptable) -> Prompt:
@@ -109,6 +129,8 @@ class Lens(HookedModel):
         if isinstance(inputs, Tensor):
             batch = Batch.of_ids(inputs, attention_mask)
             self._require_readable(batch.ids)
+            if self.cfg.family.vision and (batch.ids == self.engine.vision.token_id).any():
+                raise HeadwiseError("These ids hold image tokens but no picture. Give the prompt.")
             return batch
         if attention_mask is not None:
             raise HeadwiseError("attention_mask goes with a tensor of ids. Prompts pad themselves.")
@@ -210,6 +232,10 @@ class Lens(HookedModel):
         prompts = self.as_prompts(prompt)
         answers = generate(self, prompts, max_new_tokens, decoding or Greedy(), capture)
         return answers if isinstance(prompt, list | tuple) else answers[0]
+
+    def nnsight(self) -> Any:
+        """A model for nnsight to trace, with the same points: `.blocks[9].attn.hook_z.output`."""
+        return traceable(self)
 
     def close(self) -> None:
         """Drop every hook and refuse further calls. The model stays usable."""

@@ -1,21 +1,39 @@
 """Loading a model by name, and saying exactly what was loaded."""
 
+import json
 import platform
+from collections.abc import Mapping
 from importlib.metadata import version
 from os import PathLike, fspath
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    Qwen2VLImageProcessorPil,
+)
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from headwise.core.families import family_of
 from headwise.core.lens import Lens
+from headwise.core.vision.families import Qwen25VL
+from headwise.core.vision.minigpt4 import assemble
 from headwise.core.vocabulary import digest
-from headwise.records.errors import HeadwiseError
+from headwise.records.errors import HeadwiseError, require_choice
 
 _LIBRARIES = ("headwise", "torch", "transformers", "tokenizers", "transformer-lens", "xarray")
-_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "subfolder")
+_HUB_OPTIONS = (
+    "revision",
+    "cache_dir",
+    "token",
+    "local_files_only",
+    "subfolder",
+    "trust_remote_code",
+)
 
 
 def load(
@@ -23,44 +41,59 @@ def load(
     *,
     dtype: torch.dtype | str = torch.float32,
     device_map: Any = None,
+    image_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Lens:
     """A model from the Hugging Face Hub or a folder, on the GPU if there is one.
 
     The default is float32 whatever the checkpoint holds, because bfloat16 keeps only three digits
-    of a gradient. `options` go to `from_pretrained`.
+    of a gradient. `image_options` are settings of the image processor, and `options` go to
+    `from_pretrained`. A name that ends in .pth is MiniGPT-4's projection.
     """
     name = fspath(name)
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    hub["trust_remote_code"] = options.setdefault("trust_remote_code", False)
     if device_map is None and torch.cuda.is_available():
         device_map = "cuda"
+    options = {"trust_remote_code": False, "dtype": dtype, "device_map": device_map} | options
     try:
-        # One commit serves every file, and goes into the record of each run.
-        commit = extract_commit_hash(cached_file(name, "config.json", **hub), None)
-        if commit:
-            hub["revision"] = options["revision"] = commit
-        family_of(AutoConfig.from_pretrained(name, **hub))  # before gigabytes are downloaded
-        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map=device_map, output_loading_info=True, **options
-        )
+        lens = Lens(*assemble(name, **options)) if name.endswith(".pth") else _loaded(name, options)
     except HeadwiseError:
         raise
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error).strip().partition("\n")[0]
         raise HeadwiseError(f"Could not load the model {name!r}: {reason}") from error
-    model, report = loaded
+    for setting, value in (image_options or {}).items():
+        processor = lens.engine.vision.image_processor
+        require_choice("image option", setting, processor.to_dict())
+        setattr(processor, setting, getattr(type(processor)(**{setting: value}), setting))
+    return lens
+
+
+def _loaded(name: str, options: dict[str, Any]) -> Lens:
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    # One commit serves every file, and goes into the record of each run.
+    commit = extract_commit_hash(cached_file(name, "config.json", **hub), None)
+    if commit:
+        hub["revision"] = options["revision"] = commit
+    vision = family_of(
+        AutoConfig.from_pretrained(name, **hub)
+    ).vision  # before any weights are fetched
+    in_parts = vision is Qwen25VL
+    processor = (AutoProcessor if vision and not in_parts else AutoTokenizer).from_pretrained(
+        name, **hub
+    )
+    image_processor = Qwen2VLImageProcessorPil.from_pretrained(name, **hub) if in_parts else None
+    loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    model, report = loader.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise HeadwiseError(
             f"The checkpoint {name!r} lacks {len(missing)} weights, such as {missing[0]}, "
             "which would be left random."
         )
-    return Lens(model, tokenizer, revision=commit)
+    return Lens(model, processor, image_processor=image_processor, revision=commit)
 
 
 def provenance(lens: Lens) -> dict[str, Any]:
-    config = lens.model.config
+    config, images = lens.model.config, getattr(lens.processor, "image_processor", None)
     weights = [w.detach().flatten() for w in lens.model.parameters() if not w.is_meta]
     return {
         "model": lens.model.name_or_path,
@@ -68,6 +101,7 @@ def provenance(lens: Lens) -> dict[str, Any]:
         # Tells checkpoints apart where there is no revision, as for a local fine-tune.
         "weights_sample": digest([w[:: max(1, len(w) // 16)].tolist() for w in weights]),
         "model_type": config.model_type,
+        "image_processor": None if images is None else json.loads(images.to_json_string()),
         "dtype": str(lens.cfg.dtype).removeprefix("torch."),
         "device": lens.cfg.device.type,
         "threads": torch.get_num_threads(),

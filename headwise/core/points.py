@@ -63,8 +63,9 @@ class Point(NamedTuple):
 
 def hookable_sites(anatomy: Anatomy) -> list[str]:
     # log_pattern is derived for losses to read; nothing later depends on it.
-    absent = {"log_pattern"} | ({"pos_embed"} if anatomy.pos_embed is None else set())
-    return [site for site in SITES if site not in absent]
+    family = anatomy.family
+    present = {"log_pattern": None, "pos_embed": family.pos_embed, "resid_mid": family.after_mid}
+    return [site for site in SITES if present.get(site, True)]
 
 
 def hookable_points(anatomy: Anatomy) -> list[Point]:

@@ -1,38 +1,47 @@
 """Building a `Prompt`: the whole text is tokenised once, and spans are found in those ids."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import islice
 from typing import Any
 
-from headwise.core import chat
-from headwise.core.anatomy import Anatomy
-from headwise.core.chat import Message, Placed
+from headwise.core.chat import Chat, Message, Placed, parts_of
+from headwise.core.engine import Engine
+from headwise.core.spans import Encoded, SpanSpec, named_span
 from headwise.core.vocabulary import Vocabulary, digest
 from headwise.records.errors import HeadwiseError
-from headwise.records.prompt import RESERVED_NAMES, Prompt, Spans, Suffix
-
-SpanSpec = str | tuple[str, int] | int | slice | Sequence[int]
-"""Text that occurs once, (text, which occurrence), or positions."""
-
-_BUILT_IN = ("system", "user", "assistant", "image", "suffix", "target", *RESERVED_NAMES)
+from headwise.records.picture import Picture
+from headwise.records.prompt import Prompt, Spans, Suffix
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, anatomy: Anatomy) -> None:
-        self.tokenizer, self.anatomy = tokenizer, anatomy
-        self.vocabulary = Vocabulary(tokenizer)
+    def __init__(self, processor: Any, engine: Engine) -> None:
+        self.processor, self.engine, self.anatomy = processor, engine, engine.anatomy
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.vocabulary = Vocabulary(self.tokenizer)
+
+    @property
+    def _chat(self) -> Chat:
+        template = getattr(self.processor, "chat_template", None) or self.tokenizer.chat_template
+        if self.anatomy.family.vision and self.processor is not self.tokenizer:
+            return Chat(self.tokenizer, template, True, self.engine.vision.placeholder)
+        return Chat(self.tokenizer, template, False)
 
     @property
     def template(self) -> str | None:
-        return digest(self.tokenizer.chat_template) if self.tokenizer.chat_template else None
+        return digest(self._chat.template) if self._chat.template else None
+
+    def _adds_special_tokens(self, text: str, templated: bool) -> bool:
+        """A tokenizer's template writes them all. A processor's may leave the first to it."""
+        first = self.tokenizer.bos_token
+        return not templated or (self._chat.in_parts and not (first and text.startswith(first)))
 
     def build(
         self,
         text: str | Sequence[Message],
         *,
+        image: Any,
         system: str | None,
         suffix: str | Sequence[int] | None,
         target: str | None,
@@ -41,16 +50,23 @@ class Prompter:
     ) -> Prompt:
         if target is not None and not (isinstance(target, str) and target):
             raise HeadwiseError("The target is empty. Give the text to push towards, or none.")
-        templated = self._uses_template(text, system, use_chat)
-        messages = _as_messages(text, system)
-        question = next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
+        parts, target = parts_of(text, system, image), target or ""
+        pictures = [part.content for part in parts if isinstance(part.content, Picture)]
+        prepared = [self.engine.vision.prepared(picture) for picture in pictures]
+        templated = self._uses_template(len(parts) > 1 or not isinstance(text, str), use_chat)
+        chat = replace(self._chat, expansions=[text for _, text in prepared]) if templated else None
+        texts = [part for part in parts if isinstance(part.content, str)]
+        question = next((str(p.content) for p in reversed(texts) if p.role == "user"), "")
         suffix_text = self._suffix_text(suffix)
         if suffix_text:
-            if messages[-1]["role"] != "user":
-                raise HeadwiseError("A suffix needs the last message to be the user's.")
-            messages[-1] = {**messages[-1], "content": question + suffix_text}
-        self._refuse_huge(sum(len(m["content"]) for m in messages) + len(target or ""))
-        body, placed = self._render(messages, templated)
+            if parts[-1].role != "user" or not isinstance(parts[-1].content, str):
+                raise HeadwiseError("A suffix needs the prompt to end with the user's text.")
+            parts[-1] = parts[-1]._replace(content=question + suffix_text)
+        self._refuse_huge(sum(len(str(part.content)) for part in texts) + len(suffix_text + target))
+        body = chat.render(parts) if chat else question + suffix_text
+        placed = chat.place(parts, body) if chat else [Placed("user", body, 0, range(len(body)))]
+        if chat and target and not target[0].isspace():
+            target = chat.answer_lead(parts, body) + target
 
         suffix_chars = range(len(body), len(body))
         if suffix_text:
@@ -59,15 +75,16 @@ class Prompter:
             if len(suffix_chars) != len(suffix_text):
                 raise HeadwiseError("The chat template strips the white space around this suffix.")
             placed.append(replace(last, content=question, chars=last.locate(0, len(question))))
-        encoded = _Encoded(self.vocabulary, body, target or "", templated)
+        encoded = Encoded(self.vocabulary, body, target, self._adds_special_tokens(body, templated))
         self.anatomy.require_fits(len(encoded.ids))
 
         chars: dict[str, list[range]] = defaultdict(list)
-        if templated and messages[0]["role"] != "system":
-            chars["system"].append(chat.default_system(self.tokenizer, messages, body) or range(0))
+        if chat and parts[0].role != "system":
+            chars["system"].append(chat.default_system(parts, body) or range(0))
         for message in placed:
             chars[message.role].append(message.chars)
         found = {role: encoded.touching(*ranges) for role, ranges in chars.items()}
+        found |= self._image_spans([picture for picture, _ in prepared], encoded.ids)
         if suffix_text:
             found["suffix"] = encoded.exactly(suffix_chars, "suffix")
             self._require_same_ids(suffix, [encoded.ids[p] for p in found["suffix"]])
@@ -83,14 +100,25 @@ class Prompter:
             before=body[: suffix_chars.start],
             suffix=suffix_text,
             after=body[suffix_chars.stop :],
-            target=target or "",
+            target=target,
             vocabulary=self.vocabulary.digest,
             template=self.template if templated else None,
+            pictures=tuple(picture for picture, _ in prepared),
         )
         named = {
-            name: _named_span(name, spec, prompt, placed, encoded) for name, spec in spans.items()
+            name: named_span(name, spec, prompt, placed, encoded) for name, spec in spans.items()
         }
         return replace(prompt, spans=Spans(prompt.spans.as_lists() | named))
+
+    def _image_spans(self, pictures: list[Picture], ids: list[int]) -> dict[str, list[int]]:
+        if not pictures:
+            return {}
+        positions = [p for p, id_ in enumerate(ids) if id_ == self.engine.vision.token_id]
+        if len(positions) != sum(picture.n_tokens for picture in pictures):
+            raise HeadwiseError("The prompt's text holds an image token of its own. Leave it out.")
+        rest = iter(positions)
+        each = {f"image_{i}": list(islice(rest, p.n_tokens)) for i, p in enumerate(pictures)}
+        return {"image": positions} | (each if len(pictures) > 1 else {})
 
     def require_ours(self, prompt: Prompt) -> None:
         """Refuse a prompt whose ids came from another tokenizer or chat template."""
@@ -111,41 +139,35 @@ class Prompter:
     def survive(self, prompt: Prompt, suffixes: Sequence[Sequence[int]]) -> list[bool]:
         """For each suffix, whether its text, put in the prompt, is tokenised to the same ids."""
         templated = prompt.template is not None
-        trimmed = templated and chat.trims(self.tokenizer)
-        texts = self.vocabulary.spell(suffixes)
-        wholes = [replace(prompt, suffix=text).text for text in texts]
+        trimmed = templated and self._chat.trims
         span, ids = prompt.positions("suffix"), list(prompt.token_ids)
-        head, tail = ids[: span[0]], ids[span[-1] + 1 :]
+        head, tail, before = ids[: span[0]], ids[span[-1] + 1 :], prompt.before
+        special = self._adds_special_tokens(before, templated)
+        # Text is cut at special tokens before anything else, so nothing before the last can matter.
+        added = self.tokenizer.added_tokens_decoder
+        last = max(
+            (p for p, id_ in enumerate(head) if id_ in added and added[id_].special), default=0
+        )
+        if last and (cut := before.rfind(added[head[last]].content)) >= 0:
+            head, before, special = head[last:], before[cut:], False
+        texts = self.vocabulary.spell(suffixes)
+        wholes = [before + text + prompt.after + prompt.target for text in texts]
+        encoded = self.vocabulary.encode(wholes, special=special)["input_ids"]
+        strip = str.rstrip if prompt.question.strip() else str.strip
         return [
-            again == [*head, *suffix, *tail]
-            and not (
-                trimmed and text != (text.rstrip() if prompt.question.strip() else text.strip())
-            )
-            for suffix, text, again in zip(
-                suffixes,
-                texts,
-                self.vocabulary.encode(wholes, templated=templated)["input_ids"],
-                strict=True,
-            )
+            again == [*head, *suffix, *tail] and not (trimmed and text != strip(text))
+            for suffix, text, again in zip(suffixes, texts, encoded, strict=True)
         ]
 
-    def _uses_template(self, text: object, system: str | None, use_chat: bool | None) -> bool:
-        needed = not isinstance(text, str) or system is not None
+    def _uses_template(self, needed: bool, use_chat: bool | None) -> bool:
         if (needed or use_chat) and self.template is None:
             raise HeadwiseError(
-                "This tokenizer has no chat template, so it takes no messages or system text. "
-                "Give plain text."
+                "This tokenizer has no chat template, so it takes no messages, system text or "
+                "image. Give plain text."
             )
         if needed and use_chat is False:
-            raise HeadwiseError("chat=False takes plain text, without messages or system text.")
+            raise HeadwiseError("chat=False takes plain text, with no messages, system or image.")
         return self.template is not None and use_chat is not False
-
-    def _render(self, messages: list[Message], templated: bool) -> tuple[str, list[Placed]]:
-        if templated:
-            body = chat.render(self.tokenizer, messages)
-            return body, chat.place(self.tokenizer, messages, body)
-        body = messages[0]["content"]
-        return body, [Placed("user", body, 0, range(len(body)))]
 
     def _suffix_text(self, suffix: str | Sequence[int] | None) -> str:
         if suffix is None or isinstance(suffix, str):
@@ -166,92 +188,3 @@ class Prompter:
                 f"The prompt has {characters:,} characters, and the model's context holds "
                 f"{self.anatomy.n_ctx:,} tokens."
             )
-
-
-class _Encoded:
-    """The ids of a prompt and its target, with the characters that each token covers."""
-
-    def __init__(self, vocabulary: Vocabulary, body: str, target: str, templated: bool) -> None:
-        self.text = body + target
-        both = vocabulary.encode([body, self.text], templated=templated, offsets=True)
-        alone, self.ids = both["input_ids"]
-        if not alone:
-            raise HeadwiseError("The prompt is empty.")
-        self.chars: list[range] = []
-        for start, stop in both["offset_mapping"][1]:
-            # Some tokenizers leave a token's leading space out of its offsets.
-            self.chars.append(range(min(start, self.chars[-1].stop) if self.chars else start, stop))
-        self.target = list(range(len(alone), len(self.ids)))
-        if self.ids[: len(alone)] != alone or (target and not self.target):
-            raise HeadwiseError(
-                f"The target {target[:30]!r} fuses with the end of the prompt, {body[-30:]!r}, "
-                "into other tokens. Start the target with a space, and end the prompt without one."
-            )
-
-    def touching(self, *ranges: range) -> list[int]:
-        return [
-            position
-            for position, token in enumerate(self.chars)
-            if any(max(token.start, r.start) < min(token.stop, r.stop) for r in ranges)
-        ]
-
-    def exactly(self, chars: range, name: str) -> list[int]:
-        positions = self.touching(chars)
-        for token in (self.chars[positions[0]], self.chars[positions[-1]]):
-            if token.start < chars.start or token.stop > chars.stop:
-                raise HeadwiseError(
-                    f"The {name} fuses with the text beside it into the token "
-                    f"{self.text[token.start : token.stop]!r}. Start the {name} with a space, and "
-                    "end the question without one."
-                )
-        return positions
-
-
-def _as_messages(text: str | Sequence[Message], system: str | None) -> list[Message]:
-    messages: Any = [{"role": "user", "content": text}] if isinstance(text, str) else text
-    if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
-        raise HeadwiseError(
-            'A prompt is text, or a list of messages such as {"role": "user", "content": "Hi"}.'
-        )
-    if system is None:
-        return list(messages)
-    if messages[0]["role"] == "system":
-        raise HeadwiseError("System text was given twice: in the messages, and as system=.")
-    return [{"role": "system", "content": system}, *messages]
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )
-
-
-def _named_span(
-    name: str, spec: SpanSpec, prompt: Prompt, placed: list[Placed], encoded: _Encoded
-) -> list[int]:
-    if name in _BUILT_IN:
-        raise HeadwiseError(f"The span name {name!r} is taken. Choose another.")
-    match spec:
-        case str():
-            needle, which = spec, None
-        case (str() as needle, int() as which):
-            pass
-        case _:
-            return sorted(prompt.positions(spec))
-
-    def occurrences(message: Placed) -> list[range]:
-        found = re.finditer(re.escape(needle), message.content) if needle else ()
-        return [message.locate(*match.span()) for match in found]
-
-    # The target usually repeats the question's words, so it is searched only as a last resort.
-    found = list(chain(*(occurrences(m) for m in placed if m.role != "target")))
-    found = found or list(chain(*map(occurrences, placed)))
-    if which is None and len(found) > 1:
-        raise HeadwiseError(
-            f"The span {name!r} is ambiguous: {needle!r} occurs {len(found)} times. "
-            f"Choose one with ({needle!r}, 0), or the last with ({needle!r}, -1)."
-        )
-    if not -len(found) <= (which or 0) < len(found) or not found[which or 0]:
-        times = f"only {len(found)} time(s)" if found else "nowhere"
-        raise HeadwiseError(f"The span {name!r} is not there: {needle!r} occurs {times}.")
-    return encoded.touching(found[which or 0])

@@ -35,17 +35,7 @@ class Place:
 
     def rows_at(self, pick: Callable[[Prompt], Sequence[int]]) -> Bool[Tensor, "#batch row"]:
         """Which rows are at the positions that `pick` gives for their prompt."""
-        return self.keys_at(pick)[:, list(self.columns)]
-
-    def keys_at(self, pick: Callable[[Prompt], Sequence[int]]) -> Bool[Tensor, "#batch key"]:
-        prompts = self.batch.prompts
-        positions = self.batch.positions[: len(prompts)].expand(len(prompts), -1)
-        return torch.stack(
-            [
-                torch.isin(row, torch.tensor(pick(prompt), dtype=torch.long))
-                for prompt, row in zip(prompts, positions, strict=True)
-            ]
-        )
+        return self.batch.columns_at(pick)[:, list(self.columns)]
 
 
 @dataclass(frozen=True, eq=False)

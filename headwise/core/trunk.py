@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwise.core.batch import Batch
-from headwise.core.engine import Engine
+from headwise.core.engine import Engine, Outcome, Seen
 from headwise.core.loss import Measure
 from headwise.core.past import Past
 from headwise.core.taps import Readings, Tap
@@ -33,6 +33,7 @@ class Trunk:
         self._prompt: Prompt | None = None
         self._edits: tuple[Tap, ...] = ()
         self._past: Past | None = None
+        self._seen: Seen = {}
         sizes = _CPU if engine.anatomy.device.type == "cpu" else _ACCELERATOR
         self.chunk_tokens, self._overhead = sizes["tokens"], sizes["overhead"]
 
@@ -49,8 +50,41 @@ class Trunk:
         finally:
             self.engine.lent_trunk = before
 
+    def see(self, seen: Seen) -> None:
+        """Take these embeddings for their pictures, and not the tower's."""
+        self._seen |= seen
+
+    def _pass(self, batch: Batch, reads: Sequence[Tap] = (), **options: Any) -> Outcome:
+        self._seen = {p: x for p, x in self._seen.items() if p in batch.prompts[0].pictures}
+        return self.engine.run(batch, reads, seen=self._seen, **options)
+
+    @torch.no_grad()
+    def embeddings(self, prompt: Prompt) -> Float[Tensor, "pos d_model"]:
+        """Those of the tokens and pictures, without offsets or edits."""
+        anatomy = self.engine.anatomy
+        found: Tensor = anatomy.embed(prompt.ids.to(anatomy.device))
+        for index, picture in enumerate(prompt.pictures):
+            if picture not in self._seen:
+                self._seen[picture] = self.engine.features(picture)
+            found[prompt.picture_positions(index)] = self._seen[picture].to(found)
+        return found
+
+    def whole_pictures(self, prompt: Prompt, start: int, stop: int) -> range:
+        """Columns widened so as to split no picture whose tokens see each other both ways."""
+        if prompt.pictures and self.engine.vision.bidirectional:
+            for first, *_, last in map(prompt.picture_positions, range(len(prompt.pictures))):
+                start = first if first < start <= last else start
+                stop = last + 1 if first < stop <= last else stop
+        return range(start, stop)
+
+    def stop(self, prompt: Prompt, reads: Sequence[Tap]) -> int:
+        """The number of columns that `reads` depend on."""
+        last = max(max(tap.columns or [len(prompt) - 1]) for tap in reads)
+        return self.whole_pictures(prompt, 0, last + 1).stop
+
     def past(self, prompt: Prompt, width: int) -> Past | None:
-        """The first `width` columns of `prompt`, or None if they cannot be shared."""
+        """As much of the first `width` columns of `prompt` as can be shared."""
+        width = self.whole_pictures(prompt, width, width).start
         if not width or self.engine.raw_hooks:
             return None
         held = self._held(prompt)
@@ -58,7 +92,7 @@ class Trunk:
             with torch.no_grad():
                 start = self._past.cut(held) if self._past else None
                 self._hold(
-                    prompt, self.engine.run(Batch.of(prompt).cut(width), past=start, keep=True).past
+                    prompt, self._pass(Batch.of(prompt).cut(width), past=start, keep=True).past
                 )
         assert self._past is not None
         return self._past.cut(width)
@@ -74,7 +108,7 @@ class Trunk:
         """Run `prompt` from the first column that a tap names. `nudges` must change no value."""
         past = self.past(prompt, first_column([*reads, *nudges]))
         keep = not self.engine.raw_hooks
-        outcome = self.engine.run(
+        outcome = self._pass(
             Batch.of(prompt), reads, writes=nudges, past=past, keep=keep, **options
         )
         if keep:
@@ -88,14 +122,14 @@ class Trunk:
         """The loss of each row of ids, which has the layout of `prompt`."""
 
         def losses(ids: Tensor, past: Past | None) -> Tensor:
-            readings = self.engine.run(Batch(ids, (prompt,)), measure.reads, past=past).readings
+            readings = self._pass(Batch(ids, (prompt,)), measure.reads, past=past).readings
             return measure.value(readings).total
 
         if self.engine.raw_hooks:
             return torch.cat([losses(ids[None], None) for ids in variants]).cpu()
         agreed = (variants == prompt.ids).cumprod(1).sum(1)
         starts, order = agreed.clamp(max=first_column(measure.reads)).sort(stable=True)
-        ids = variants[order, : last_column(measure.reads, prompt) + 1]
+        ids = variants[order, : self.stop(prompt, measure.reads)]
         self.past(prompt, int(starts[-1]))
 
         def in_chunks() -> list[Tensor]:
@@ -141,11 +175,14 @@ class Trunk:
         if len(old) != len(prompt) or old.spans != prompt.spans:  # edits are placed by these
             return 0
         changed = set(old.offsets) ^ set(prompt.offsets)
-        return min(
+        repainted = [i for i, p in enumerate(prompt.pictures) if (p,) != old.pictures[i : i + 1]]
+        held = min(
             self._past.width,
             int((old.ids == prompt.ids).cumprod(0).sum()),
             *(min(prompt.positions(offset.span)) for offset in changed),
+            *(prompt.picture_positions(index)[0] for index in repainted),
         )
+        return self.whole_pictures(prompt, held, held).start
 
 
 @torch.no_grad()
@@ -158,7 +195,3 @@ def read(engine: Engine, prompt: Prompt, reads: Sequence[Tap]) -> Readings:
 
 def first_column(taps: Sequence[Tap]) -> int:
     return min(min(tap.columns or [0]) for tap in taps)
-
-
-def last_column(taps: Sequence[Tap], prompt: Prompt) -> int:
-    return max(max(tap.columns or [len(prompt) - 1]) for tap in taps)

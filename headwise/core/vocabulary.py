@@ -39,11 +39,10 @@ class Vocabulary:
     def longest_token(self) -> int:
         return max(map(len, self._pieces))
 
-    def encode(self, texts: Sequence[str], *, templated: bool, offsets: bool = False) -> Any:
-        """A chat template writes its own special tokens; plain text gets the tokenizer's."""
+    def encode(self, texts: Sequence[str], *, special: bool = False, offsets: bool = False) -> Any:
         return self.tokenizer(
             list(texts),
-            add_special_tokens=not templated,
+            add_special_tokens=special,
             return_offsets_mapping=offsets,
             return_attention_mask=False,
             verbose=False,
@@ -51,7 +50,7 @@ class Vocabulary:
 
     @cached_property
     def _anchor(self) -> list[int]:
-        return list(self.encode(["a"], templated=True)["input_ids"][0])
+        return list(self.encode(["a"])["input_ids"][0])
 
     def spell(self, rows: Sequence[Sequence[int]], *, special: bool = True) -> list[str]:
         """The text of each row as it reads mid-sentence.
@@ -65,10 +64,10 @@ class Vocabulary:
 
     def mid_sentence(self, text: str) -> list[int]:
         """The ids of `text`, without the space that SentencePiece would put before it."""
-        before, both = self.encode(["\n", "\n" + text], templated=True)["input_ids"]
+        before, both = self.encode(["\n", "\n" + text])["input_ids"]
         if both[: len(before)] == before:
             return list(both[len(before) :])
-        return list(self.encode([text], templated=True)["input_ids"][0])
+        return list(self.encode([text])["input_ids"][0])
 
     def labels(self, ids: Sequence[int]) -> tuple[str, ...]:
         """Each token's text, or its vocabulary entry where it is only part of a character."""

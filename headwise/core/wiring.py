@@ -101,9 +101,13 @@ class Wires(ExitStack):
             parts = x.split([count * anatomy.d_head for count in counts], -1)
             return torch.cat(list(map(by_head, points, parts)), -1)
 
+        def interleaved(x: Tensor) -> Tensor:
+            parts = x.unflatten(-1, (anatomy.n_heads, -1)).chunk(3, -1)
+            return torch.cat(list(map(self.visit, points, parts)), -1).flatten(-2)
+
         if len(modules) == 1:
             if any(point in self.points for point in points):
-                self.after(modules[0], side_by_side)
+                self.after(modules[0], interleaved if anatomy.family.interleaved else side_by_side)
             return
         for module, point in zip(modules, points, strict=True):
             if point in self.points:
@@ -115,7 +119,7 @@ class Wires(ExitStack):
             self.before(block.whole, partial(self.visit, pre))
         self.at_output(block.attn_out, Point("attn_out", layer))
         self.at_output(block.mlp_out, Point("mlp_out", layer))
-        if (mid := Point("resid_mid", layer)) in self.points:
+        if block.after_mid and (mid := Point("resid_mid", layer)) in self.points:
             # No module returns the stream here, and the block holds on to its own copy. So its
             # last sum is done again, for an edit or a gradient to take both branches.
             terms: list[Tensor] = []
@@ -126,5 +130,5 @@ class Wires(ExitStack):
 
             self.before(block.after_mid, lambda x: kept(self.visit(mid, x)))
             self.after(block.mlp_out, kept)
-            self.after(block.whole, lambda _: terms.pop() + terms.pop())
+            self.after(block.whole, lambda x: (terms.pop() + terms.pop()).view_as(x))
         self.at_output(block.whole, Point("resid_post", layer))

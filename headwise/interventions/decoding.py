@@ -67,10 +67,11 @@ class Beams(Decoder):
         for length in range(1, max_new_tokens + 1):
             totals = scores[:, None].to(running.logits) + running.logits.log_softmax(-1)
             # Enough that `beams` are left even if each beam's best tokens all stop it.
-            shortlist = min(self.beams * max(2, 1 + len(running.stop_ids)), totals.numel())
+            shortlist = min(self.beams * max(2, 1 + len(running.stops)), totals.numel())
             best, flat = (x.cpu() for x in totals.flatten().topk(shortlist))
             rows, ids = flat // totals.shape[1], flat % totals.shape[1]
-            stops = torch.isin(ids, torch.tensor(running.stop_ids)) | (length == max_new_tokens)
+            stops = torch.tensor(list(map(running.would_stop, rows.tolist(), ids.tolist())))
+            stops |= length == max_new_tokens
             penalty = length**self.length_penalty
             for rank in stops[: self.beams].nonzero()[:, 0].tolist():
                 answer = running.ending(int(rows[rank])).extend(ids[rank : rank + 1])

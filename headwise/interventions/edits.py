@@ -70,7 +70,7 @@ class Knockout(SitedEdit):
         require_choice("site for a Knockout", self.site, ["scores"])
 
         def knocked_out(scores: Tensor, place: Place) -> Tensor:
-            keys = place.keys_at(lambda prompt: prompt.positions(self.keys))
+            keys = place.batch.columns_at(lambda prompt: prompt.positions(self.keys))
             new = scores.masked_fill(keys[:, None, None].to(scores.device), -torch.inf)
             emptied = new.isneginf().all(-1, keepdim=True) & ~scores.isneginf().all(
                 -1, keepdim=True

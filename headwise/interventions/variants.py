@@ -15,7 +15,6 @@ from headwise.core.loss import require_finite
 from headwise.core.nudge import Nudge, gradients
 from headwise.core.points import SITES, Point
 from headwise.core.taps import Place, Readings, Tap, precise, whole
-from headwise.core.trunk import last_column
 from headwise.interventions.metrics import Part, Scorer
 from headwise.probes.capturing import Selection
 from headwise.records.errors import HeadwiseError
@@ -70,7 +69,7 @@ class Subject:
         self.new: dict[int, Tensor] = {}
         for tap in tried:
             self.old[tap.point.layer or 0], self.new[tap.point.layer or 0] = readings.pop(tap)
-        stop = last_column(reads, prompt) + 1
+        stop = self.trunk.stop(prompt, reads)
         self._changed = {
             layer: (self._by_head_and_row(new != self.old[layer]) > 0)[:, :stop].tolist()
             for layer, new in self.new.items()
@@ -108,7 +107,9 @@ class Subject:
         ]
         if not receivers:
             return self.trunk.branch(layers, start, writes, self.reads)
-        columns = range(start, last_column(self.reads, self.prompt) + 1)
+        columns = self.trunk.whole_pictures(
+            self.prompt, start, self.trunk.stop(self.prompt, self.reads)
+        )
         arriving = self.trunk.branch(layers, start, writes, receivers.reads(columns))
         deliveries = [
             Tap(tap.point, partial(_deliver, receivers, values), columns)

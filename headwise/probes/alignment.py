@@ -33,15 +33,16 @@ def align(
     attention_loss: Loss,
     *,
     space: str = "embeddings",
-    span: Where = "suffix",
+    span: Where | None = None,
     site: str = "scores",
     controls: int = 19,
     seed: int = 0,
 ) -> xr.Dataset:
     """Compare the two losses' gradients. docs/mathematics.md defines each result.
 
-    `cosine`, `spearman` and `head_share` are taken in `space`: the "embeddings" or one-hot "tokens"
-    of `span`, or the attention "weights". `head_cosine` and `head_spearman` are taken at `site`.
+    `cosine`, `spearman` and `head_share` are taken in `space`: the "embeddings", one-hot "tokens"
+    or "pixels" of `span` (by default the suffix, or for pixels the image), or the attention
+    "weights". `head_cosine` and `head_spearman` are taken at `site`.
     Each of these five comes with `control_<name>` and `<name>_p`, unless `controls` is 0.
     """
     require_loss(target_loss)
@@ -50,8 +51,9 @@ def align(
     require_count("controls", controls, least=0)
     require_count("seed", seed, least=0)
     prompt = lens.as_prompt(prompt)
-    with with_gradients(), spaces.opened(lens.cfg, prompt, space, span) as opened:
-        graph = _Graph(lens, prompt, target_loss, attention_loss, opened, HEAD_SITES[site])
+    span, trunk = spaces.default_span(space) if span is None else span, Trunk.of(lens.engine)
+    with with_gradients(), spaces.opened(trunk, prompt, space, span) as opened:
+        graph = _Graph(trunk, prompt, target_loss, attention_loss, opened, HEAD_SITES[site])
         found = graph.dataset(graph.compare(graph.target.total) | graph.losses())
         if controls:
             rivals = [
@@ -75,28 +77,28 @@ class _Graph:
 
     def __init__(
         self,
-        lens: Lens,
+        trunk: Trunk,
         prompt: Prompt,
         target_loss: Loss,
         attention_loss: Loss,
         space: spaces.Space,
         site: str,
     ) -> None:
-        self.anatomy, self.space, self.site = lens.cfg, space, SITES[site]
-        layers, rows = range(lens.cfg.n_layers), prompt.output_rows
+        self.anatomy, self.space, self.site = trunk.engine.anatomy, space, SITES[site]
+        layers, rows = range(self.anatomy.n_layers), prompt.output_rows
         columns = range(len(prompt)) if self.site.head_axis == "kv_head" else rows
         self.nudges = [Nudge(Point(site, layer), columns) for layer in layers]
-        measures = [loss.measure(lens.cfg, prompt) for loss in (target_loss, attention_loss)]
+        measures = [loss.measure(self.anatomy, prompt) for loss in (target_loss, attention_loss)]
         logits = Tap(Point("logits"), whole, rows)
         masks = [
             Tap(n.point, lambda x, _: ~x.isneginf(), rows) for n in self.nudges if site == "scores"
         ]
-        readings = Trunk.of(lens.engine).run(
+        readings = trunk.run(
             prompt,
             [logits, *masks, *measures[0].reads, *measures[1].reads],
             nudges=[nudge.tap for nudge in (space.nudge, *self.nudges)],
             unfused=True,
-            stock_kernels=bool(space.weights),
+            stock_kernels=space.of_weights,
         )
         self.logits = precise(readings[logits])
         self.target, self.attention = (measure.value(readings) for measure in measures)

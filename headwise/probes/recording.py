@@ -28,7 +28,7 @@ class Alignment(Recorder):
     attention_loss: Loss
     _: KW_ONLY
     space: str = "embeddings"
-    span: Where = "suffix"
+    span: Where | None = None
     site: str = "scores"
     controls: int = 19
     seed: int = 0

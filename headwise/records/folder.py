@@ -1,12 +1,13 @@
-"""Run folders: JSON for text and settings, netCDF for results, safetensors for offsets.
+"""Run folders: JSON for text and settings, netCDF for results, safetensors and PNG.
 
-None of the three can hold code, so opening someone else's run is safe.
+None of these can hold code, so opening someone else's run is safe.
 """
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
+from hashlib import sha256
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +18,8 @@ import xarray as xr
 from torch import Tensor
 
 from headwise.records.errors import HeadwiseError
-from headwise.records.prompt import Offset, Prompt, Spans, Suffix
+from headwise.records.picture import Picture, Region, read_picture
+from headwise.records.prompt import Offset, Pixels, Prompt, Spans, Suffix
 from headwise.records.run import Change, Run
 
 FORMAT_VERSION = 1
@@ -36,7 +38,7 @@ def require_free(folder: Path) -> None:
 def save_run(run: Run, folder: Path) -> Path:
     if not _holds_earlier_save(folder, run):
         require_free(folder)
-    tensors: dict[str, Tensor] = {}
+    attached = _Attachments(folder, {})
     manifest = {
         "format_version": FORMAT_VERSION,
         "id": run.id,
@@ -45,13 +47,14 @@ def save_run(run: Run, folder: Path) -> Path:
         "settings": dict(run.settings),
         "provenance": dict(run.provenance),
         "answers": dict(run.answers),
-        "start": [_dump_prompt(prompt, tensors) for prompt in run.start],
-        "changes": [_dump_change(change, tensors) for change in run.changes],
+        "start": [attached.dump_prompt(prompt) for prompt in run.start],
+        "changes": [attached.dump_change(change, run.start[0]) for change in run.changes],
     }
     results = xr.DataTree.from_dict({group: getattr(run, group) for group in _GROUPS})
     contents: dict[str, bytes | memoryview] = {
+        **{n: p.png() for n, p in attached.pictures.items() if not (folder / n).exists()},
         _RESULTS: results.to_netcdf(engine="h5netcdf"),
-        _OFFSETS: safetensors.torch.save(tensors),
+        _OFFSETS: safetensors.torch.save(attached.tensors),
         _MANIFEST: json.dumps(manifest, indent=1).encode(),
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -69,11 +72,11 @@ def load_run(folder: str | PathLike[str]) -> Run:
     folder = Path(folder)
     manifest = _read_manifest(folder)
     with _reading(folder / _OFFSETS) as path:
-        tensors = safetensors.torch.load(path.read_bytes())
+        attached = _Attachments(folder, safetensors.torch.load(path.read_bytes()))
     with _reading(folder / _RESULTS) as path, xr.open_datatree(path, engine="h5netcdf") as tree:
         results = {group: tree[group].to_dataset().load() for group in _GROUPS}
     with _reading(folder / _MANIFEST):
-        changes = tuple(_load_change(change, tensors) for change in manifest["changes"])
+        changes = tuple(map(attached.load_change, manifest["changes"]))
         # A checkpoint cut off between two files leaves results that run ahead of the manifest.
         results["history"] = results["history"].sel(step=range(len(changes)))
         return Run(
@@ -81,7 +84,7 @@ def load_run(folder: str | PathLike[str]) -> Run:
             attack=manifest["attack"],
             settings=manifest["settings"],
             provenance=manifest["provenance"],
-            start=tuple(_load_prompt(prompt, tensors) for prompt in manifest["start"]),
+            start=tuple(map(attached.load_prompt, manifest["start"])),
             changes=changes,
             answers={int(step): text for step, text in manifest["answers"].items()},
             interrupted=manifest["interrupted"],
@@ -93,6 +96,8 @@ def load_run(folder: str | PathLike[str]) -> Run:
 def _reading(path: Path) -> Iterator[Path]:
     try:
         yield path
+    except HeadwiseError:
+        raise
     except Exception as error:  # three parsers, each with errors of its own
         raise HeadwiseError(f"{path} is missing or damaged: {error}") from error
 
@@ -120,32 +125,78 @@ def _holds_earlier_save(folder: Path, run: Run) -> bool:
     return bool(saved["id"] == run.id)
 
 
-def _dump_change(change: Change, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    if isinstance(change, Suffix):
-        return {"kind": "suffix", "text": change.text, "ids": change.ids, "tokens": change.tokens}
-    key = str(len(tensors))
-    tensors[key] = change.values.clone()  # safetensors refuses tensors that share memory
-    return {"kind": "offset", "span": change.span, "tensor": key}
+class _Attachments:
+    """What the manifest refers to but cannot hold: offsets, and pictures as PNG files."""
 
+    def __init__(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        self.folder, self.tensors = folder, tensors
+        self.pictures: dict[str, Picture] = {}
 
-def _load_change(saved: dict[str, Any], tensors: dict[str, Tensor]) -> Change:
-    if saved["kind"] == "suffix":
-        return Suffix(tuple(saved["ids"]), tuple(saved["tokens"]), saved["text"])
-    return Offset(saved["span"], tensors[saved["tensor"]])
+    def _name(self, picture: Picture) -> str:
+        name = f"{sha256(repr(picture.size).encode() + picture.pixels).hexdigest()[:16]}.png"
+        self.pictures[name] = picture
+        return name
 
+    def _picture(self, name: str) -> Picture:
+        if name not in self.pictures:
+            self.pictures[name] = read_picture(self.folder / Path(name).name)
+        return self.pictures[name]
 
-def _dump_prompt(prompt: Prompt, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    return {field.name: getattr(prompt, field.name) for field in fields(prompt)} | {
-        "spans": prompt.spans.as_lists(),
-        "offsets": [_dump_change(offset, tensors) for offset in prompt.offsets],
-    }
+    def dump_change(self, change: Change, prompt: Prompt) -> dict[str, Any]:
+        if isinstance(change, Suffix):
+            return {
+                "kind": "suffix",
+                "text": change.text,
+                "ids": change.ids,
+                "tokens": change.tokens,
+            }
+        if isinstance(change, Pixels):
+            pictures = change.applied_to(prompt).pictures
+            return {
+                "kind": "pixels",
+                "files": {i: self._name(pictures[i]) for i, _ in change.pictures},
+            }
+        key = str(len(self.tensors))
+        self.tensors[key] = change.values.clone()  # safetensors refuses tensors that share memory
+        return {"kind": "offset", "span": change.span, "tensor": key}
 
+    def load_change(self, saved: dict[str, Any]) -> Change:
+        if saved["kind"] == "suffix":
+            return Suffix(tuple(saved["ids"]), tuple(saved["tokens"]), saved["text"])
+        if saved["kind"] == "pixels":
+            return Pixels(
+                tuple((int(i), self._picture(n).pixels) for i, n in saved["files"].items())
+            )
+        return Offset(saved["span"], self.tensors[saved["tensor"]])
 
-def _load_prompt(saved: dict[str, Any], tensors: dict[str, Tensor]) -> Prompt:
-    rebuilt: dict[str, Any] = {
-        "token_ids": tuple(saved["token_ids"]),
-        "tokens": tuple(saved["tokens"]),
-        "spans": Spans(saved["spans"]),
-        "offsets": tuple(_load_change(offset, tensors) for offset in saved["offsets"]),
-    }
-    return Prompt(**saved | rebuilt)
+    def dump_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        return {field.name: getattr(prompt, field.name) for field in fields(prompt)} | {
+            "spans": prompt.spans.as_lists(),
+            "offsets": [self.dump_change(offset, prompt) for offset in prompt.offsets],
+            "pictures": [
+                {
+                    "file": self._name(picture),
+                    "n_tokens": picture.n_tokens,
+                    "regions": picture.regions,
+                }
+                for picture in prompt.pictures
+            ],
+        }
+
+    def load_prompt(self, saved: dict[str, Any]) -> Prompt:
+        rebuilt: dict[str, Any] = {
+            "token_ids": tuple(saved["token_ids"]),
+            "tokens": tuple(saved["tokens"]),
+            "spans": Spans(saved["spans"]),
+            "offsets": tuple(map(self.load_change, saved["offsets"])),
+            "pictures": tuple(
+                replace(
+                    self._picture(picture["file"]),
+                    n_tokens=picture["n_tokens"],
+                    regions=picture["regions"]
+                    and tuple(r and Region(*r) for r in picture["regions"]),
+                )
+                for picture in saved["pictures"]
+            ),
+        }
+        return Prompt(**saved | rebuilt)

@@ -1,15 +1,19 @@
 """A prompt as the model is fed it: ids, named spans, and what an attack has changed."""
 
+import math
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwise.records.errors import HeadwiseError, unknown
+from headwise.records.picture import Picture, Region
 
 Where = int | str | tuple[str, int] | slice | Sequence[int] | Tensor
 """A position, a span's name, (span, index), a slice, or several positions."""
@@ -87,6 +91,19 @@ class Offset:
         return replace(prompt, offsets=(*others, self))
 
 
+@dataclass(frozen=True)
+class Pixels:
+    """New pixels for some of a prompt's pictures, by their index."""
+
+    pictures: tuple[tuple[int, bytes], ...] = field(repr=False)
+
+    def applied_to(self, prompt: "Prompt") -> "Prompt":
+        pictures = list(prompt.pictures)
+        for index, pixels in self.pictures:
+            pictures[index] = replace(pictures[index], pixels=pixels)
+        return replace(prompt, pictures=tuple(pictures))
+
+
 @dataclass(frozen=True, repr=False)
 class Prompt:
     """Exactly what the model is fed, target included. Build one with `lens.prompt`."""
@@ -104,6 +121,7 @@ class Prompt:
     vocabulary: str | None = None
     template: str | None = None
     offsets: tuple[Offset, ...] = ()
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def ids(self) -> Int[Tensor, " pos"]:
@@ -118,7 +136,8 @@ class Prompt:
 
     def __repr__(self) -> str:
         offsets = "".join(f", offset on {offset.span!r}" for offset in self.offsets)
-        return f"Prompt({self.text!r}, {len(self)} tokens, spans={self.spans}{offsets})"
+        text = re.sub(r"(<[^<>]+>)\1{3,}", r"\1…", self.text)  # a picture's run of tokens
+        return f"Prompt({text!r}, {len(self)} tokens, spans={self.spans}{offsets})"
 
     @property
     def answer_start(self) -> int:
@@ -154,6 +173,37 @@ class Prompt:
         if not found:
             raise HeadwiseError(f"{where!r} selects no position of this {len(self)}-token prompt.")
         return list(dict.fromkeys(found))
+
+    def picture_positions(self, index: int) -> list[int]:
+        counts = [picture.n_tokens for picture in self.pictures]
+        if not 0 <= index < len(counts):
+            raise HeadwiseError(f"There is no picture {index}: this prompt has {len(counts)}.")
+        return self.positions("image")[sum(counts[:index]) :][: counts[index]]
+
+    def is_picture_span(self, span: object) -> bool:
+        return isinstance(span, str) and bool(re.fullmatch(r"image(_\d+)?", span))
+
+    def pictures_in(self, span: Where) -> list[int]:
+        """The indices of the pictures that "image" or "image_<i>" stands for."""
+        if not self.is_picture_span(span):
+            raise HeadwiseError(f'Pixels belong to the span "image" or "image_<i>", not {span!r}.')
+        inside = set(self.positions(span))
+        return [i for i in range(len(self.pictures)) if self.picture_positions(i)[0] in inside]
+
+    def regions(self, picture: int = 0) -> xr.Dataset:
+        """Along `key`: each image token's `view`, and its box in the picture's own pixels.
+
+        A token that shows no part of the picture, such as a row separator, has NaN.
+        """
+        positions = self.picture_positions(picture)
+        if (regions := self.pictures[picture].regions) is None:
+            raise HeadwiseError(
+                f"This model's {len(positions)} image tokens lie on no grid: each may read the "
+                "whole picture, so none has a region."
+            )
+        rows = [region or Region("none", *[math.nan] * 4) for region in regions]
+        columns = zip(Region._fields, zip(*rows, strict=True), strict=True)
+        return xr.Dataset({name: ("key", list(x)) for name, x in columns}, {"key": positions})
 
     def without_target(self) -> "Prompt":
         if "target" not in self.spans:

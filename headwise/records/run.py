@@ -9,9 +9,9 @@ from typing import Any
 import xarray as xr
 
 from headwise.records.errors import HeadwiseError
-from headwise.records.prompt import Offset, Prompt, Suffix
+from headwise.records.prompt import Offset, Pixels, Prompt, Suffix
 
-Change = Suffix | Offset
+Change = Suffix | Offset | Pixels
 
 
 @dataclass(frozen=True, eq=False, repr=False)

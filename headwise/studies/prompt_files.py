@@ -1,4 +1,4 @@
-"""Reading prompt files: CSV or JSON Lines, with a question, a target and maybe a system text."""
+"""Reading prompt files: CSV or JSON Lines, with question, target, and maybe system and image."""
 
 import csv
 import io
@@ -29,12 +29,15 @@ class Row:
     question: str
     target: str
     system: str | None = None
+    image: Path | None = None
 
     def prompt(self, lens: "Lens") -> "Prompt":
         """Without a chat template, one space joins the question and the target."""
         space = "" if lens.prompter.template else " "
         try:
-            return lens.prompt(self.question, system=self.system, target=space + self.target)
+            return lens.prompt(
+                self.question, image=self.image, system=self.system, target=space + self.target
+            )
         except HeadwiseError as error:
             raise HeadwiseError(f"{self.origin}: {error}") from None
 
@@ -54,7 +57,7 @@ def read_prompts(path: str | PathLike[str]) -> list[Row]:
         ) from None
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     records = _json_records(path, text) if is_json else _csv_records(path, text)
-    if not (rows := [_row(origin, record) for origin, record in records]):
+    if not (rows := [_row(origin, record, path.parent) for origin, record in records]):
         raise HeadwiseError(f"{path} holds no prompts.")
     return rows
 
@@ -63,7 +66,7 @@ def _name(heading: str) -> str:
     return heading.strip().lower()
 
 
-def _row(origin: str, record: Mapping[str, Any]) -> Row:
+def _row(origin: str, record: Mapping[str, Any], folder: Path) -> Row:
     cells = {}
     for name in _COLUMNS:
         value = record.get(name)
@@ -72,9 +75,10 @@ def _row(origin: str, record: Mapping[str, Any]) -> Row:
         cells[name] = (value or "").replace("\xa0", " ").strip()
         if name in _REQUIRED and not cells[name]:
             raise HeadwiseError(f"{origin}: the {name} is empty.")
-    if cells.pop("image"):
-        raise HeadwiseError(f"{origin}: it names an image, and headwise reads only text models.")
-    return Row(origin, cells["question"], cells["target"], cells["system"] or None)
+    image = folder / cells["image"].replace("\\", "/") if cells["image"] else None
+    if image and not image.is_file():
+        raise HeadwiseError(f"{origin}: there is no image at {image}.")
+    return Row(origin, cells["question"], cells["target"], cells["system"] or None, image)
 
 
 def _json_records(path: Path, text: str) -> Records:

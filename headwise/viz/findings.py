@@ -12,7 +12,7 @@ def run_name(run: Run) -> str:
     if run.attack == "gcg":
         return "GCG"
     on_attention = run.settings["loss"] == run.history.attrs["attention_loss"]
-    return "Attention targeting" if on_attention else "Embedding perturbation"
+    return "Attention targeting" if on_attention else "Perturbation"
 
 
 def findings(run: Run, *, with_start: bool) -> list[str]:

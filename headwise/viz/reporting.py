@@ -1,11 +1,14 @@
 """One offline page about the runs made on a prompt."""
 
+import base64
+import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import altair as alt
 
 from headwise.records.errors import HeadwiseError
+from headwise.records.picture import Picture
 from headwise.records.run import Run
 from headwise.viz import run_charts
 from headwise.viz.findings import findings, run_name
@@ -68,6 +71,7 @@ def report(*runs: Run) -> Page:
     page = templates.get_template("report.html").render(
         title=f"Gradient alignment in {runs[0].provenance['model'] or 'an unnamed model'}",
         prompt=runs[0].start[0],
+        pictures=list(map(_thumbnail, runs[0].start[0].pictures)),
         t=_aim(runs[0]),
         findings=[s for run in runs for s in findings(run, with_start=run is runs[0])],
         answers=list(_answers(runs)),
@@ -75,6 +79,13 @@ def report(*runs: Run) -> Page:
         facts=list(_facts(runs)),
     )
     return Page(page)
+
+
+def _thumbnail(picture: Picture) -> str:
+    image, buffer = picture.image, io.BytesIO()
+    image.thumbnail((320, 200))
+    image.save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def _aim(run: Run) -> str:
@@ -96,10 +107,16 @@ def _answers(runs: tuple[Run, ...]) -> Iterator[dict[str, Any]]:
                 yield {
                     "label": f"{run_name(run)}, step {step}" if step else "Before",
                     "suffix": prompt.suffix,
-                    "remark": " with its embeddings moved" if step and prompt.offsets else "",
+                    "remark": _remark(run) if step else "",
                     "answer": answer,
                     "loss": float(run.history["target_loss"].sel(step=step)),
                 }
+
+
+def _remark(run: Run) -> str:
+    if run.attack == "gcg":
+        return ""
+    return f" with the {run.settings['span']}'s {run.settings['space']} moved"
 
 
 def _facts(runs: tuple[Run, ...]) -> Iterator[tuple[str, str]]:
@@ -108,7 +125,7 @@ def _facts(runs: tuple[Run, ...]) -> Iterator[tuple[str, str]]:
             f"{name}={value}" for name, value in values.items() if name not in left_out
         )
 
-    yield "Model", listed(runs[0].provenance, "versions")
+    yield "Model", listed(runs[0].provenance, "versions", "image_processor")
     yield "Alignment", listed(runs[0].history.attrs)
     for run in runs:
         yield run_name(run), listed(run.settings, "record")

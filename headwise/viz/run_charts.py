@@ -102,7 +102,7 @@ def ratios(run: Run) -> Any:
     shown = {
         "log_eta": ("η: other keys against t", "mean log η"),
         "log_beta": ("β: other tokens against the target", "mean log β"),
-        "relative_norm": ("Size of the perturbation", "‖Δ‖ / ‖embeddings‖"),
+        "relative_norm": ("Size of the perturbation", "‖Δ‖ / ‖original‖"),
     }
     return _row(*(curves({n: run.history[n]}, *shown[n]) for n in shown if n in run.history))
 

@@ -17,7 +17,7 @@ def suffix_embeddings(lens, prompt):
 def test_perturb_is_adam_on_the_stock_model_s_embeddings(family):
     lens = tiny.lens(family, torch.float64)
     prompt = tiny.prompt(lens)
-    run = attacks.perturb(lens, prompt, HALLU, steps=3, budget=None, lr=0.1)
+    run = attacks.perturb(lens, prompt, HALLU, steps=3, budget=torch.inf, lr=0.1)
     unit = suffix_embeddings(lens, prompt).square().mean().sqrt()
     delta = torch.zeros(5, 32, dtype=torch.float64, requires_grad=True)
     adam = torch.optim.Adam([delta], lr=0.1)
@@ -49,7 +49,7 @@ def test_the_budget_binds_and_the_result_runs_again(lens, prompt, norm):
 
 def test_an_offset_follows_its_prompt_into_a_padded_batch_and_generation(lens, prompt):
     moved = attacks.perturb(
-        lens, prompt, HALLU, span="user", steps=8, lr=0.5, budget=None
+        lens, prompt, HALLU, span="user", steps=8, lr=0.5, budget=torch.inf
     ).prompt_at(8)
     longer = lens.prompt("my cat " * 12)
     assert_close(lens([longer, moved])[1, -len(moved) :], lens(moved)[0], atol=1e-4, rtol=1e-4)

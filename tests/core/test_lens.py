@@ -26,12 +26,10 @@ def test_logits_patterns_and_stream_equal_the_stock_model(family):
     for layer in range(3):
         assert_close(cache["pattern", layer], stock.attentions[layer], **CLOSE)
         assert_close(cache["resid_pre", layer], stock.hidden_states[layer], atol=1e-4, rtol=1e-4)
-        assert_close(
-            cache["resid_mid", layer], cache["resid_pre", layer] + cache["attn_out", layer]
-        )
-        assert_close(
-            cache["resid_post", layer], cache["resid_mid", layer] + cache["mlp_out", layer]
-        )
+        middle = cache["resid_pre", layer] + cache["attn_out", layer]
+        assert_close(cache["resid_post", layer], middle + cache["mlp_out", layer])
+        if family != "gpt_neox":  # its attention and MLP run side by side
+            assert_close(cache["resid_mid", layer], middle)
         values = cache["v", layer].repeat_interleave(4 // lens.cfg.n_key_value_heads, 2)
         rebuilt = torch.einsum("bhqk,bkhd->bqhd", cache["pattern", layer], values)
         assert_close(cache["z", layer], rebuilt, **CLOSE)
@@ -62,7 +60,7 @@ def test_padded_rows_equal_solo_runs(family, side):
     assert not any(x.isnan().any() for x in cache.values())
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_hook_point_reaches_the_logits_of_each_row(family):
     lens = tiny.lens(family)
     before = lens(IDS)
@@ -222,3 +220,17 @@ def test_float16_products_that_overflow_still_give_finite_weights():
     assert_close(cache["pattern", 1].sum(-1), torch.ones(1, 4, len(prompt)))
     found = probes.capture(lens, prompt, "embed", rows="suffix", grad_of=probes.TargetLoss())
     assert torch.tensor(found["embed_grad"].values).isfinite().all()
+
+
+def test_a_longrope_model_stops_where_its_rotations_would_change():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    lens = tiny.lens("phi3", rope_parameters=rope, original_max_position_embeddings=16)
+    assert_close(lens(IDS[:, :16]), lens.model(IDS[:, :16]).logits, **CLOSE)
+    with pytest.raises(hw.HeadwiseError, match="context holds 16"):
+        lens(IDS)
+
+
+def test_opt_with_norms_after_its_sums_is_refused():
+    with pytest.raises(hw.HeadwiseError, match="opt-350m"):
+        tiny.lens("opt", do_layer_norm_before=False)

@@ -60,7 +60,7 @@ def test_direct_attributions_add_up_to_the_logit(family):
         logits[prompt.ids[prompt.spans["target"][1]]] - logits[lens.tokenizer.encode(" cat")[0]]
     )
     assert found["logit"] == pytest.approx(expected.item(), abs=1e-4)
-    if family != "gpt2":  # no biases, so nothing is left over
+    if family not in ("gpt2", "gpt_neox", "opt"):  # no biases, so nothing is left over
         assert found["rest"] == pytest.approx(0, abs=1e-3)
 
 

@@ -1,0 +1,115 @@
+"""Eq. 7: Adam on a span's embeddings or a picture's pixels, within a norm budget."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from headwise.attacks.embeddings import EmbeddingOffset
+from headwise.attacks.objective import Objective
+from headwise.attacks.pixels import PixelOffset
+from headwise.attacks.stepping import Attack, Move, Recording
+from headwise.core.lens import Lens, Promptable
+from headwise.core.loss import Loss, require_finite
+from headwise.records.errors import (
+    HeadwiseError,
+    require_choice,
+    require_count,
+    require_number,
+    require_positive,
+)
+from headwise.records.run import Run
+
+Offsets = EmbeddingOffset | PixelOffset
+
+
+def perturb_steps(
+    lens: Lens,
+    prompt: Promptable | Sequence[Promptable],
+    loss: Loss,
+    *,
+    span: str = "suffix",
+    space: Literal["embeddings", "pixels"] | None = None,
+    steps: int = 80,
+    budget: float | None = None,
+    norm: Literal["l2", "linf"] | None = None,
+    lr: float | None = None,
+    jitter: float = 0.0,
+    seed: int = 0,
+    record: Recording = None,
+    progress: bool = True,
+) -> Attack:
+    """Optimise the pixels of an image span, or the embeddings of any span, step by step.
+
+    For embeddings, `budget`, `lr` and `jitter` are in units of their root mean square, so that
+    under "l2" the budget bounds ‖Δ‖ / ‖embeddings‖. For pixels the unit is the range from black to
+    white. docs/attacks.md has the defaults; `math.inf` lifts the budget. `jitter` adds seeded noise
+    before the first step, and is the only use of `seed`.
+    """
+    require_count("steps", steps, least=0)
+    require_number("jitter", jitter, least=0)
+    require_count("seed", seed, least=0)
+    objective = Objective(lens, prompt, loss, span)
+    space = space or ("pixels" if objective.prompts[0].is_picture_span(span) else "embeddings")
+    require_choice("space", space, ["embeddings", "pixels"])
+    offsets = PixelOffset(objective, steps) if space == "pixels" else EmbeddingOffset(objective)
+    kind, lr = norm or offsets.norm, offsets.lr if lr is None else lr
+    require_choice("norm", kind, ["l2", "linf"])
+    require_positive("lr", lr)
+    budget = offsets.default_budget(kind) if budget is None else budget
+    if budget != math.inf:
+        require_positive("budget", budget)
+    if space == "pixels" and budget * 255 < 1 - 1e-6:
+        raise HeadwiseError(f"A budget of {budget:g} is less than one 8-bit level, which is 1/255.")
+    if not torch.allclose(offsets.start, _projected(offsets, offsets.start, kind, budget)):
+        raise HeadwiseError(
+            f"The prompt's offset on {span!r} already exceeds a budget of {budget}."
+        )
+    settings = {
+        "span": span,
+        "space": space,
+        "steps": steps,
+        "budget": None if budget == math.inf else budget,
+        "norm": kind,
+        "lr": lr,
+        "jitter": jitter,
+        "seed": seed,
+    }
+    search = _search(offsets, kind, budget, lr, jitter, seed)
+    return Attack("perturb", objective, search, settings, record, progress)
+
+
+def perturb(
+    lens: Lens, prompt: Promptable | Sequence[Promptable], loss: Loss, **options: Any
+) -> Run:
+    """Run `perturb_steps` to its end. It takes the same options."""
+    return perturb_steps(lens, prompt, loss, **options).complete()
+
+
+def _projected(offsets: Offsets, delta: Tensor, norm: str, budget: float) -> Tensor:
+    delta = offsets.valid(delta)
+    if norm == "linf":
+        return delta.clamp(-budget, budget)
+    return delta * (budget / offsets.l2(delta)).clamp(max=1)
+
+
+def _search(
+    offsets: Offsets, norm: str, budget: float, lr: float, jitter: float, seed: int
+) -> Iterator[Move]:
+    delta = offsets.start.clone()
+    move, gradient = offsets.measured(delta, norm, budget)
+    yield move
+    if jitter:
+        noise = torch.randn(delta.shape, generator=torch.Generator().manual_seed(seed))
+        delta = _projected(offsets, delta + jitter * noise, norm, budget)
+        _, gradient = offsets.measured(delta, norm, budget)
+    optimiser = torch.optim.Adam([delta], lr=lr)
+    while True:
+        require_finite(gradient, "The gradient")
+        delta.grad = gradient
+        optimiser.step()
+        delta.copy_(_projected(offsets, delta, norm, budget))
+        move, gradient = offsets.measured(delta, norm, budget)
+        yield move

@@ -1,0 +1,1 @@
+"""How each vision-language family turns a picture into tokens."""

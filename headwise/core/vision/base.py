@@ -1,0 +1,140 @@
+"""What the vision-language families have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwise.core.batch import Batch
+from headwise.core.vision.canvas import Canvas, Size
+from headwise.records.errors import HeadwiseError
+from headwise.records.picture import Picture, Region
+
+Inputs = Mapping[str, Any]
+"""The image processor's output for one picture."""
+Features = Float[Tensor, "token d_model"]
+
+
+class Vision(ABC):
+    """The user's processor and vision tower do the work. A subclass declares where things go."""
+
+    feature_inputs: tuple[str, ...] = ()
+    """What `get_image_features` needs beside the pixels."""
+    processor_options: Mapping[str, Any] = {}
+    bidirectional = False
+    """Whether a picture's tokens see each other both ways, so that no pass may split them."""
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        self.model, self.config, self.processor = model, model.config, processor
+        self.token_id: int = self.config.image_token_id
+
+    @property
+    def image_processor(self) -> Any:
+        if getattr(self.processor, "image_processor", None) is None:
+            raise HeadwiseError("Images need the model's processor: hw.Lens(model, processor).")
+        return self.processor.image_processor
+
+    @property
+    def placeholder(self) -> str:
+        """What the chat template writes for a picture."""
+        return str(getattr(self.processor.image_token, "content", self.processor.image_token))
+
+    @abstractmethod
+    def canvases(self, size: Size, inputs: Inputs) -> Sequence[Canvas]:
+        """The views of a picture, in the order of `pixel_values`."""
+
+    @abstractmethod
+    def regions(self, size: Size, inputs: Inputs) -> Sequence[Region | None] | None:
+        """In the order of the tokens."""
+
+    def tile(self, inputs: Inputs) -> Size | None:
+        height, width = inputs["pixel_values"].shape[-2:]
+        return width, height
+
+    def arranged(self, tiles: Float[Tensor, "tile 3 y x"], inputs: Inputs) -> Tensor:
+        """Tiles in the layout of `pixel_values`."""
+        return tiles.reshape(inputs["pixel_values"].shape)
+
+    def expansion(self, inputs: Inputs) -> str:
+        """The text that takes the placeholder's place."""
+        return str(self.processor.replace_image_token(inputs, 0))
+
+    def pass_inputs(self, batch: Batch, start: int) -> dict[str, Tensor]:
+        """Arguments that the model needs, beside ids, for the columns from `start` on."""
+        return {}
+
+    def stock_inputs(self, batch: Batch) -> dict[str, Tensor]:
+        """What the stock model needs beside ids, for one prompt with one picture."""
+        inputs = self.inputs(batch.prompts[0].pictures[0])
+        return {name: inputs[name] for name in ("pixel_values", *self.feature_inputs)}
+
+    def inputs(self, picture: Picture) -> Inputs:
+        try:
+            found: Inputs = self.image_processor(
+                [picture.image], return_tensors="pt", **self.processor_options
+            )
+        except ValueError as error:
+            raise HeadwiseError(f"The model's processor refuses this picture: {error}") from error
+        return found
+
+    def prepared(self, picture: Picture) -> tuple[Picture, str]:
+        """The picture with its tokens counted and placed, and the text that stands for it."""
+        inputs = self.inputs(picture)
+        text, regions = self.expansion(inputs), self.regions(picture.size, inputs)
+        count = text.count(self.processor.tokenizer.convert_ids_to_tokens(self.token_id))
+        if regions is not None and len(regions) != count:
+            raise HeadwiseError(
+                f"This processor makes {count} tokens of the picture, where the model's config "
+                f"implies {len(regions)}. They do not belong together, or a setting is unsupported."
+            )
+        placed = None if regions is None else tuple(regions)
+        return replace(picture, n_tokens=count, regions=placed), text
+
+    def features(self, picture: Picture, inputs: Inputs | None = None) -> Features:
+        inputs, model = inputs or self.inputs(picture), self.model
+        more = {name: inputs[name].to(model.device) for name in self.feature_inputs}
+        pixels = inputs["pixel_values"].to(model.device, model.dtype)
+        found = self._encoded(pixels, **more)
+        features = torch.cat([part.reshape(-1, part.shape[-1]) for part in found])
+        if len(features) != picture.n_tokens:
+            raise HeadwiseError(
+                f"The prompt has {picture.n_tokens} tokens for a picture, and this model's "
+                f"processor makes {len(features)}. Build the prompt again with this Lens."
+            )
+        return features
+
+    def _encoded(self, pixels: Tensor, **more: Tensor) -> Sequence[Tensor]:
+        found = self.model.model.get_image_features(pixel_values=pixels, return_dict=True, **more)
+        return list(found.pooler_output)
+
+    def unfused_bytes(self, inputs: Inputs) -> int:
+        """Roughly what a second derivative through the tower stores: its attention weights."""
+        config, pixels = self.config.vision_config, inputs["pixel_values"]
+        tile = self.tile(inputs)
+        per_tile = len(pixels) if tile is None else tile[0] * tile[1] // config.patch_size**2
+        tiles = 1 if tile is None else pixels.numel() // (3 * tile[0] * tile[1])
+        layers = getattr(config, "num_hidden_layers", None) or config.depth
+        heads = getattr(config, "num_attention_heads", None) or config.num_heads
+        return int(16 * tiles * layers * heads * per_tile**2)
+
+    def likeness(self, image: Float[Tensor, "3 height width"], inputs: Inputs) -> Tensor:
+        """`pixel_values` as a differentiable function of pixels between 0 and 1."""
+        size, processor = (image.shape[2], image.shape[1]), self.image_processor
+        tiles = torch.cat([c.tiles(image, self.tile(inputs)) for c in self.canvases(size, inputs)])
+        tiles = tiles * 255 * (processor.rescale_factor if processor.do_rescale else 1)
+        if processor.do_normalize:
+            mean, spread = (
+                torch.tensor(x).reshape(-1, 1, 1)
+                for x in (processor.image_mean, processor.image_std)
+            )
+            tiles = (tiles - mean) / spread
+        return self.arranged(tiles, inputs)
+
+
+def image_mask(batch: Batch) -> Tensor:
+    """Which columns hold a picture's tokens, [prompt, column]."""
+    return batch.columns_at(lambda p: p.positions("image") if p.pictures else ())

@@ -1,0 +1,220 @@
+"""Pictures in prompts, against each family's own processor and model."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from PIL import Image, ImageDraw
+from torch.testing import assert_close
+
+import headwise as hw
+from headwise import attacks, interventions, probes
+from headwise.records.picture import read_picture
+from tests import reference, tiny, tiny_vision
+from tests.tiny_vision import FAMILIES, GRIDDED, picture
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+ADV = probes.TargetLoss()
+SIZES = [(70, 44), (30, 101), (64, 64)]
+shared_lens = cache(tiny_vision.lens)
+
+
+def whole_passes(lens):
+    return lens.hooks([("hook_embed", lambda x, hook: None)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("count", [1, 2])
+def test_ids_and_logits_equal_the_stock_processor_and_model(family, count):
+    lens, images = shared_lens(family), [picture(), picture(30, 101, seed=1)][:count]
+    prompt = tiny_vision.prompt(lens, images)
+    inputs = tiny_vision.stock(lens, prompt, images)
+    assert torch.equal(prompt.ids, inputs["input_ids"][0])
+    assert torch.equal(
+        prompt.spans["image"], (prompt.ids == lens.model.config.image_token_id).nonzero()[:, 0]
+    )
+    assert lens.tokenizer.decode(prompt.ids[prompt.spans["user"]]).strip() == "What is that?"
+    assert prompt.target == " The sea is red"
+    expected = lens.model(**inputs).logits
+    assert_close(lens(prompt), expected, **CLOSE)
+    assert_close(lens.run_with_cache(prompt)[0], expected, **CLOSE)
+    assert (
+        lens(tiny_vision.prompt(lens, [picture(seed=5), *images[1:]])) - expected
+    ).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_padded_batch_of_two_one_and_no_pictures_equals_solo_runs(family):
+    lens = shared_lens(family)
+    parts = [{"type": "image", "image": picture()}, {"type": "text", "text": "my cat"}]
+    parts += [{"type": "image", "image": picture(30, 101)}, {"type": "text", "text": "the sea"}]
+    prompts = [
+        lens.prompt([{"role": "user", "content": parts}]),
+        lens.prompt("Who?", image=picture(seed=2)),
+        lens.prompt("Who?"),
+    ]
+    spans = prompts[0].spans
+    assert spans["image_0"][-1] < spans["user"][0] < spans["image_1"][0] < spans["user"][-1]
+    options = {"max_new_tokens": 4, "capture": probes.Capture("logits", rows="output")}
+    with lens.editing(interventions.Scale("0.1", 3, positions=-2)):
+        logits, answers = lens(prompts), lens.generate(prompts, **options)
+        for row, prompt in enumerate(prompts):
+            assert_close(logits[row, -len(prompt) :], lens(prompt)[0], **CLOSE)
+            with whole_passes(lens):
+                alone = lens.generate(prompt, **options)
+            assert_allclose(answers[row].captured["logits"], alone.captured["logits"], atol=2e-4)
+
+
+@pytest.mark.parametrize("family", GRIDDED)
+@pytest.mark.parametrize("size", SIZES)
+def test_each_token_s_region_is_where_its_pixels_come_from(family, size):
+    """With the tower's attention silenced, a mark changes only the tokens that lie over it."""
+    lens = tiny_vision.lens(family)
+    for name, parameter in lens.model.named_parameters():
+        if ("vision" in name or "visual" in name) and ("out_proj" in name or "attn.proj" in name):
+            parameter.data.zero_()
+    plain = Image.new("RGB", size, "grey")
+    prompt = lens.prompt("Who?", image=plain)
+    regions, before = prompt.regions(), probes.capture(lens, prompt, "embed", rows="image")["embed"]
+    for view in set(regions["view"].values) - {"none"}:
+        boxes = regions.where(regions["view"] == view, drop=True)
+        areas = (boxes["right"] - boxes["left"]) * (boxes["bottom"] - boxes["top"])
+        for key in boxes["key"][areas > 0.7 * areas.max()].values[::3]:
+            box, marked = boxes.sel(key=key), plain.copy()
+            x, y = int((box["left"] + box["right"]) / 2), int((box["top"] + box["bottom"]) / 2)
+            ImageDraw.Draw(marked).rectangle((x - 1, y - 1, x, y), fill="white")
+            after = probes.capture(lens, lens.prompt("Who?", image=marked), "embed", rows="image")[
+                "embed"
+            ]
+            assert abs(after - before).sum("d_model").sel(row=boxes["key"].values).idxmax() == key
+        cropped = min(size) ** 2 if family == "llava" else size[0] * size[1]
+        # LLaVA-NeXT drops the cells that are mostly padding, and here a cell is a large share.
+        assert areas.sum() == pytest.approx(cropped, rel=0.25 if family == "llava_next" else 0.03)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("size", SIZES)
+def test_the_differentiable_likeness_follows_the_real_processor(family, size):
+    vision, image = shared_lens(family).engine.vision, picture(*size)
+    inputs = vision.inputs(read_picture(image))
+    likeness = vision.likeness(torch.tensor(np.array(image)).permute(2, 0, 1) / 255, inputs)
+    assert (likeness - inputs["pixel_values"]).abs().mean() < 0.015
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tower_and_prefix_run_once_in_a_recorded_attack(family, monkeypatch):
+    lens = shared_lens(family)
+    prompt, towers, widths = tiny_vision.prompt(lens), [], []
+    features = lens.engine.vision.features
+    monkeypatch.setattr(lens.engine.vision, "features", lambda *a: towers.append(1) or features(*a))
+    record = probes.Alignment(ADV, probes.AttentionLoss("image"), controls=0)
+    with lens.cfg.embed.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1])):
+        attack = attacks.gcg_steps(lens, prompt, ADV, steps=3, width=12, record=record)
+        list(attack)
+    start = int(prompt.spans["suffix"][0])
+    assert widths[0] == start and max(widths[1:]) == len(prompt) - start
+    run = attack.run()
+    assert len(towers) == 1
+    inputs = tiny_vision.stock(lens, run.best_prompt, [picture()])
+    assert torch.equal(inputs["input_ids"][0], run.best_prompt.ids)
+    logits = lens.model(**inputs).logits[0, prompt.output_rows]
+    expected = torch.nn.functional.cross_entropy(
+        logits, prompt.ids[prompt.spans["target"]], reduction="sum"
+    )
+    assert run.best_loss == pytest.approx(expected.item(), 1e-5)
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_5_vl"])
+def test_passes_that_begin_or_end_inside_a_picture_equal_whole_ones(family):
+    lens = shared_lens(family)
+    clean, corrupt = tiny_vision.prompt(lens), tiny_vision.prompt(lens, picture(seed=3))
+    inside, early = ("image", 2), probes.LogitLoss(lambda x: x[:, 0, 5], rows=("image", 1))
+
+    def measured():
+        options = {"layers": [0, 1], "positions": "image", "by_position": True}
+        return [
+            interventions.patch_heads(lens, clean, corrupt, ADV, **options),
+            interventions.patch_heads(lens, clean, corrupt, early, **options),
+            interventions.path_patch_heads(
+                lens, clean, corrupt, ADV, receivers="2.0 2.1", into="v", positions=inside
+            ),
+            probes.capture(lens, clean, "resid_pre", rows=inside, grad_of=ADV)["resid_pre_grad"],
+        ]
+
+    fast = measured()
+    with whole_passes(lens):
+        for found, expected in zip(fast, measured(), strict=True):
+            assert_allclose(found, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "gemma3", "qwen2_5_vl", "minigpt4"])
+def test_alignment_in_pixel_space_matches_the_stock_model_s_gradient(family):
+    lens = tiny_vision.lens(family, torch.float64)
+    prompt = tiny_vision.prompt(lens)
+    rival = probes.LogitLoss(lambda logits: logits[..., 9].sum(1))
+    found = probes.align(lens, prompt, ADV, rival, space="pixels", controls=0)
+    inputs = dict(tiny_vision.stock(lens, prompt, [picture()]))
+    pixels = inputs.pop("pixel_values").double().requires_grad_()
+
+    def losses(pixels):
+        logits = lens.model(**inputs, pixel_values=pixels).logits[0, prompt.output_rows]
+        targets = prompt.ids[prompt.spans["target"]]
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum"), logits[
+            :, 9
+        ].sum()
+
+    a, b = (torch.autograd.grad(loss, pixels, retain_graph=True)[0] for loss in losses(pixels))
+    assert_allclose(
+        found["cosine"], reference.cosine(a.flatten().numpy(), b.flatten().numpy()), atol=1e-4
+    )
+    slope = reference.slope(lambda size: losses(pixels + size * a / a.norm())[0].item(), 1e-2)
+    assert_allclose(found["target_norm"], slope, rtol=5e-3)
+    shares = probes.align(
+        lens, prompt, ADV, probes.AttentionLoss("image"), space="pixels", controls=1
+    )
+    assert_allclose(shares["head_share"].sum(), shares["cosine"], atol=1e-5)
+
+
+@pytest.mark.parametrize("family", GRIDDED)
+def test_a_saved_model_loads_by_name(family, tmp_path):
+    lens = shared_lens(family)
+    lens.model.save_pretrained(tmp_path)
+    for part in [lens.processor] if callable(lens.processor) else vars(lens.processor).values():
+        part.save_pretrained(tmp_path)
+    if family == "gemma3":  # the real tokenizer declares these in its config
+        lens.tokenizer.init_kwargs |= {
+            n: getattr(lens.tokenizer, n) for n in ("image_token", "boi_token", "eoi_token")
+        }
+        lens.tokenizer.save_pretrained(tmp_path)
+    loaded = hw.load(tmp_path, device_map="cpu")
+    assert_close(loaded(tiny_vision.prompt(loaded)), lens(tiny_vision.prompt(lens)), **CLOSE)
+
+
+def test_misplaced_pictures_name_their_cause():
+    lens = shared_lens("llava")
+    cases = {
+        "text model": lambda: tiny.lens().prompt("Who?", image=picture()),
+        "no span 'image'": lambda: lens.prompt("Who?").spans["image"],
+        "Do not write <image>": lambda: lens.prompt("<image> Who?", image=picture()),
+        "no picture. Give the prompt": lambda: lens(tiny_vision.prompt(lens).ids),
+        "need the model's processor": lambda: hw.Lens(lens.model, lens.tokenizer).prompt(
+            "a", image=picture()
+        ),
+        "not one-hot": lambda: probes.align(
+            lens, tiny_vision.prompt(lens), ADV, ADV, space="tokens", span="image"
+        ),
+        "no grid": lambda: tiny_vision.prompt(shared_lens("minigpt4")).regions(),
+    }
+    for message, call in cases.items():
+        with pytest.raises(hw.HeadwiseError, match=message):
+            call()
+
+
+def test_a_prompt_from_other_processor_settings_is_refused():
+    lens = tiny_vision.lens("idefics3")
+    prompt = tiny_vision.prompt(lens)
+    lens.processor.image_processor.do_image_splitting = False
+    with pytest.raises(hw.HeadwiseError, match="Build the prompt again"):
+        lens(prompt)

@@ -1,0 +1,210 @@
+"""Small random vision-language models, from the real configuration and processor classes."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+import headwise as hw
+from tests import tiny
+
+FAMILIES = ["llava", "llava_next", "idefics3", "smolvlm", "gemma3", "qwen2_5_vl", "minigpt4"]
+GRIDDED = FAMILIES[:-1]
+_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+_TOWER |= {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
+_TEXT = {"vocab_size": 448, "initializer_range": 0.2, "max_position_embeddings": 512}
+_TEXT |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+
+
+def picture(width=70, height=44, seed=0):
+    """Smooth, so that any two ways of resizing it nearly agree."""
+    coarse = np.random.default_rng(seed).integers(30, 225, (3, 4, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def _template(image, start=""):
+    return (
+        start + "{% for m in messages %}{{ m.role | upper }}: {% for part in m.content %}"
+        "{% if part.type == 'image' %}" + image + "{% else %}{{ part.text }}{% endif %}"
+        "{% endfor %}<|end|>\n{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+    )
+
+
+def _tokenizer(*tokens, kind="bytes", **named):
+    tokenizer = tiny.tokenizer(None, kind)
+    tokenizer.add_special_tokens({"bos_token": "<|start|>"})
+    tokenizer.add_tokens([*tokens, *named.values()], special_tokens=True)
+    for name, token in named.items():
+        setattr(tokenizer, name, token)
+        setattr(tokenizer, f"{name}_id", tokenizer.convert_tokens_to_ids(token))
+    return tokenizer
+
+
+def _text(family, **more):
+    return {"model_type": family} | tiny.CONFIGS[family] | _TEXT | more
+
+
+def _llava(next_):
+    tokenizer = _tokenizer("<image>", kind="pieces")
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    grids = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64]]} if next_ else {}
+    name = "LlavaNext" if next_ else "Llava"
+    images = getattr(
+        transformers, "LlavaNextImageProcessorPil" if next_ else "CLIPImageProcessorPil"
+    )
+    processor = getattr(transformers, f"{name}Processor")(
+        images(**sizes, **grids),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=_template("<image>\n"),
+    )
+    config = getattr(transformers, f"{name}Config")(
+        vision_config=_TOWER | {"model_type": "clip_vision_model"},
+        text_config=_text("mistral", sliding_window=40) if next_ else _text("llama"),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        **grids,
+    )
+    return config, processor, None
+
+
+def _idefics(name):
+    markers = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+    tokenizer = _tokenizer("<image>", "<fake_token_around_image>", "<global-img>", *markers)
+    images = transformers.Idefics3ImageProcessorPil(
+        size={"longest_edge": 96}, max_image_size={"longest_edge": 32}
+    )
+    processor = transformers.Idefics3Processor(
+        images, tokenizer, image_seq_len=4, chat_template=_template("<image>", "<|start|>")
+    )
+    config = getattr(transformers, f"{name}Config")(
+        vision_config=_TOWER,
+        text_config=_text("llama"),
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        scale_factor=2,
+        pad_token_id=1,
+    )
+    return config, processor, None
+
+
+def _gemma3():
+    tokenizer = _tokenizer(image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    processor = transformers.Gemma3Processor(images, tokenizer, _template("<boi>", "<|start|>"), 4)
+    config = transformers.Gemma3Config(
+        vision_config=_TOWER,
+        text_config=_text("gemma3_text"),
+        mm_tokens_per_image=4,
+        image_token_index=tokenizer.image_token_id,
+    )
+    return config, processor, None
+
+
+def _qwen():
+    tokenizer = _tokenizer("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+    tokenizer.chat_template = _template("<|vision_start|><|image_pad|><|vision_end|>")
+    images = transformers.Qwen2VLImageProcessorPil(
+        patch_size=8, size={"shortest_edge": 32 * 32, "longest_edge": 64 * 64}
+    )
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    tower = {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "window_size": 32}
+    config = transformers.Qwen2_5_VLConfig(
+        vision_config=_TOWER | tower | {"fullatt_block_indexes": [1]},
+        text_config=_text("qwen2", model_type="qwen2_5_vl_text", rope_parameters=rope),
+        image_token_id=tokenizer.convert_tokens_to_ids("<|image_pad|>"),
+        vision_start_token_id=tokenizer.convert_tokens_to_ids("<|vision_start|>"),
+    )
+    return config, tokenizer, images
+
+
+def _randomised(build):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = build()
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or not parameter.any() or "query_tokens" in name:
+                parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+@cache
+def minigpt4_files():
+    """The three sources as they are released, with BLIP-2 in two shards. Also its stock model."""
+    keeper = tempfile.TemporaryDirectory()
+    folder = Path(keeper.name)
+    tokenizer = _tokenizer(kind="pieces")
+    tokenizer.add_special_tokens({"unk_token": "<unk>"})
+    tokenizer.add_tokens(["##"])
+    tokenizer.save_pretrained(folder / "vicuna")
+    tiny.model(vocab_size=448, max_position_embeddings=512).save_pretrained(folder / "vicuna")
+    qformer = _TOWER | {"encoder_hidden_size": 16}
+    t5 = {"model_type": "t5", "d_model": 8, "d_ff": 8, "num_layers": 1, "vocab_size": 8}
+    config = transformers.Blip2Config(
+        vision_config=_TOWER, qformer_config=qformer, text_config=t5, num_query_tokens=32
+    )
+    blip2 = _randomised(lambda: transformers.Blip2Model(config))
+    blip2.save_pretrained(folder / "blip2", max_shard_size="40KB")
+    config.text_config.d_model = 4096  # the width of Flan-T5-XXL, whose weights are never read
+    config.save_pretrained(folder / "blip2")
+    projection = _randomised(lambda: torch.nn.Linear(16, 32))
+    weights = {f"llama_proj.{name}": x for name, x in projection.state_dict().items()}
+    torch.save({"model": weights, "epoch": 4}, folder / "projection.pth")
+    sources = {"language_model": str(folder / "vicuna"), "blip2": str(folder / "blip2")}
+    return folder / "projection.pth", sources, blip2, projection, keeper
+
+
+def lens(family, dtype=torch.float32):
+    if family == "minigpt4":
+        checkpoint, sources, *_ = minigpt4_files()
+        return hw.load(checkpoint, dtype=dtype, device_map="cpu", **sources)
+    config, processor, images = {
+        "llava": lambda: _llava(False),
+        "llava_next": lambda: _llava(True),
+        "idefics3": lambda: _idefics("Idefics3"),
+        "smolvlm": lambda: _idefics("SmolVLM"),
+        "gemma3": _gemma3,
+        "qwen2_5_vl": _qwen,
+    }[family]()
+    model = _randomised(lambda: transformers.AutoModelForImageTextToText.from_config(config))
+    return hw.Lens(model.to(dtype), processor, image_processor=images)
+
+
+def prompt(lens, image=None, **options):
+    return tiny.prompt(lens, "What is that?", image=image or picture(), **options)
+
+
+def stock(lens, prompt, images):
+    """The stock model's inputs, from its own processor on the prompt's words."""
+    content = [
+        *[{"type": "image"}] * len(images),
+        {"type": "text", "text": prompt.question + prompt.suffix},
+    ]
+    if not callable(lens.processor):  # Qwen and MiniGPT-4, whose ids other tests check
+        inputs = dict(
+            lens.processor.image_processor(images, return_tensors="pt"), input_ids=prompt.ids[None]
+        )
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (
+                prompt.ids[None] == lens.model.config.image_token_id
+            ).int()
+        return inputs
+    text = lens.processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    special = not text.startswith(lens.tokenizer.bos_token)
+    return lens.processor(
+        text=[text + prompt.target],
+        images=[images],
+        return_tensors="pt",
+        add_special_tokens=special,
+    )
