@@ -34,7 +34,7 @@ class Objective:
                 f"The prompts cannot share the span {span!r}: its lengths are {sorted(lengths)}."
             )
         self.measures = [loss.measure(lens.cfg, prompt) for prompt in self.prompts]
-        self.trunks = [Trunk(lens.engine) for _ in self.prompts]
+        self.trunks = [Trunk(lens.engine, span) for _ in self.prompts]
 
     def with_gradient(self, change: Change) -> tuple[float, Float[Tensor, "span d_model"]]:
         """The loss, and its gradient for the span's embeddings."""

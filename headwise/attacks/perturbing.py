@@ -102,7 +102,7 @@ def _search(
     move, gradient = offsets.measured(delta, norm, budget)
     yield move
     if jitter:
-        noise = torch.randn(delta.shape, generator=torch.Generator().manual_seed(seed))
+        noise = torch.randn(delta.shape, generator=torch.Generator().manual_seed(int(seed)))
         delta = _projected(offsets, delta + jitter * noise, norm, budget)
         _, gradient = offsets.measured(delta, norm, budget)
     optimiser = torch.optim.Adam([delta], lr=lr)

@@ -10,6 +10,7 @@ from uuid import uuid4
 
 import pandas as pd
 import xarray as xr
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from headwise.attacks.objective import Objective
@@ -17,6 +18,7 @@ from headwise.core.lens import Lens
 from headwise.core.loading import provenance
 from headwise.core.protocols import Recorder
 from headwise.core.taps import Tap
+from headwise.probes.labelled import to_numpy
 from headwise.records.errors import HeadwiseError, name_of, require_count
 from headwise.records.prompt import Prompt
 from headwise.records.run import Change, Run
@@ -61,7 +63,16 @@ class _Function(Recorder):
         found = self.fn(lens, prompt)
         if not isinstance(found, Mapping):
             raise HeadwiseError(f"A recorder must return a Dataset or a dict, not {found!r}.")
-        return found if isinstance(found, xr.Dataset) else xr.Dataset(found)
+        if not isinstance(found, xr.Dataset):
+            found = xr.Dataset(
+                {n: to_numpy(x) if isinstance(x, Tensor) else x for n, x in found.items()}
+            )
+        for name in found:
+            if not isinstance(name, str) or "/" in name:
+                raise HeadwiseError(
+                    f"A run folder cannot hold the name {name!r}. Use text without '/'."
+                )
+        return found
 
     def __repr__(self) -> str:
         return name_of(self.fn)
@@ -98,6 +109,8 @@ class Attack(Iterator[Step]):
         self._moves = _with_progress(name, search, settings["steps"], progress)
 
     def __next__(self) -> Step:
+        for trunk in self._objective.trunks:
+            trunk.refresh()
         move = next(self._moves)
         prompts = tuple(map(move.change.applied_to, self._objective.prompts))
         facts = xr.Dataset({"loss": move.loss, **move.facts})
@@ -119,10 +132,11 @@ class Attack(Iterator[Step]):
             run = self._salvaged()
             warnings.warn(f"Interrupted: the run holds {run.steps} finished steps.", stacklevel=3)
             return run
-        except HeadwiseError as cause:
+        except Exception as cause:
             if not self._finished:
                 raise
-            error = AttackError(f"Stopped after step {len(self._finished) - 1}. {cause}")
+            reason = cause if isinstance(cause, HeadwiseError) else repr(cause)
+            error = AttackError(f"Stopped after step {len(self._finished) - 1}. {reason}")
             error.run = self._salvaged()
             raise error from cause
         finally:
@@ -139,7 +153,7 @@ class Attack(Iterator[Step]):
         return self._assembled(interrupted=False)
 
     def _salvaged(self) -> Run:
-        with suppress(KeyboardInterrupt, HeadwiseError):  # the steps matter more than their extras
+        with suppress(KeyboardInterrupt, Exception):  # the steps matter more than their extras
             self.run()
         return self._assembled(interrupted=True)
 

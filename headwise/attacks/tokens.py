@@ -113,7 +113,7 @@ def _search(
     accept: Callable[[str], bool] | None,
     seed: int,
 ) -> Iterator[Move]:
-    lens, generator = objective.lens, torch.Generator().manual_seed(seed)
+    lens, generator = objective.lens, torch.Generator().manual_seed(int(seed))
     loss, _ = objective.with_gradient(suffix)
     yield Move(suffix, loss, {"candidates": 0, "rejected": 0, "not_finite": 0})
     while True:

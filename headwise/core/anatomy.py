@@ -60,6 +60,7 @@ class Anatomy:
             for block in decoder.get_submodule(family.blocks).children()
         ]
         self.modules = list(model.modules())
+        self.weights = list(model.parameters())
         self.layer_of = {block.attention: layer for layer, block in enumerate(self.blocks)}
         self.n_layers = len(self.blocks)
         self.n_heads: int = config.num_attention_heads

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -136,6 +137,8 @@ class Pass:
             if tap.columns is not None and list(tap.columns) != list(columns):
                 index = torch.tensor([columns.index(c) for c in tap.columns], device=x.device)
             place = Place(point, self.batch, tap.columns or columns, **layer)
+            if place.visible is not None and index is not None:
+                place = replace(place, visible=place.visible[:, :, index])
             return tap.fn(x if index is None else x.index_select(axis, index), place), index
 
         def written(taps: Iterable[Tap], x: Tensor) -> Tensor:
@@ -218,7 +221,9 @@ class Pass:
         """Attention for `rows`, with its scores and weights formed and shown to the taps."""
 
         def visit(site: str, x: Tensor) -> Tensor:
-            return self._visit(Point(site, layer), x, rows, scale=scale, softcap=softcap)
+            return self._visit(
+                Point(site, layer), x, rows, scale=scale, softcap=softcap, visible=mask
+            )
 
         if mask is None:
             mask = attention.causal_mask(rows, self.batch.width, queries.device)

@@ -27,6 +27,8 @@ class Place:
     scale: float = 1.0
     """At scores and patterns, what the layer multiplies q·k by."""
     softcap: float | None = None
+    visible: Bool[Tensor, "#batch 1 row key"] | None = None
+    """There, the model's own mask."""
 
     @property
     def positions(self) -> Int[Tensor, "#batch row"]:

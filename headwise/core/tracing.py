@@ -37,8 +37,15 @@ class Traceable(nn.Module):
 def traceable(lens: "Lens") -> Any:
     try:
         from nnsight import NNsight  # only on request: importing it patches Tensor.backward
+        from nnsight.intervention.envoy import traceable as as_trace
     except ImportError:
         raise HeadwiseError(
             'This needs nnsight. In the clone, run: pip install ".[nnsight]"'
         ) from None
-    return NNsight(Traceable(lens))
+
+    class Traced(NNsight):
+        @as_trace
+        def generate(self, *inputs: Any, **options: Any) -> Any:
+            return self._module.generate(*inputs, **options)
+
+    return Traced(Traceable(lens))

@@ -25,11 +25,14 @@ _ACCELERATOR = {"tokens": 8192, "overhead": 768}
 class Trunk:
     """Keys and values of the prompt last run, reused as far as they still hold.
 
-    What holds is worked out from the ids, offsets and edits themselves, so nothing can go stale.
+    What holds is worked out from the ids, offsets and edits themselves.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, span: str = "suffix") -> None:
         self.engine = engine
+        self.span = span
+        """Where its variants differ."""
+        self._weights = self._weight_versions()
         self._prompt: Prompt | None = None
         self._edits: tuple[Tap, ...] = ()
         self._past: Past | None = None
@@ -49,6 +52,16 @@ class Trunk:
             yield
         finally:
             self.engine.lent_trunk = before
+
+    def _weight_versions(self) -> list[tuple[int, int]]:
+        return [(weight.data_ptr(), weight._version) for weight in self.engine.anatomy.weights]
+
+    def refresh(self) -> None:
+        """Forget what the user's code, which has run since the last pass, may have made untrue."""
+        if self.engine.edits:  # these may read tensors or functions that have changed
+            self._past = None
+        if self._weights != (present := self._weight_versions()):
+            self._past, self._seen, self._weights = None, {}, present
 
     def see(self, seen: Seen) -> None:
         """Take these embeddings for their pictures, and not the tower's."""

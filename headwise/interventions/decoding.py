@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -16,7 +17,7 @@ from headwise.records.errors import HeadwiseError, require_count, require_number
 
 @dataclass(frozen=True)
 class Sample(Decoder):
-    """Draw each token. Row i of a batch draws as it would alone with the seed `seed + i`."""
+    """Draw each token. Each row of a batch has a stream of its own, set by `seed` and its index."""
 
     temperature: float = 1.0
     top_k: int | None = None
@@ -32,7 +33,8 @@ class Sample(Decoder):
             raise HeadwiseError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
 
     def decode(self, start: Continuation, max_new_tokens: int) -> list[Continuation]:
-        generators = [torch.Generator().manual_seed(self.seed + i) for i in range(start.batch.size)]
+        seeds = np.random.SeedSequence(self.seed).generate_state(start.batch.size).tolist()
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         cuts: list[Any] = [TopKLogitsWarper(self.top_k)] if self.top_k else []
         cuts += [TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []
 

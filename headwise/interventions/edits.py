@@ -69,16 +69,18 @@ class Knockout(SitedEdit):
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         require_choice("site for a Knockout", self.site, ["scores"])
 
-        def knocked_out(scores: Tensor, place: Place) -> Tensor:
-            keys = place.batch.columns_at(lambda prompt: prompt.positions(self.keys))
-            new = scores.masked_fill(keys[:, None, None].to(scores.device), -torch.inf)
-            emptied = new.isneginf().all(-1, keepdim=True) & ~scores.isneginf().all(
-                -1, keepdim=True
-            )
+        def knocked_out(scores: Tensor, place: Place) -> Tensor | None:
+            blocked = place.batch.columns_at(lambda prompt: prompt.positions(self.keys))[
+                :, None, None
+            ]
             if self.covered(place.batch.prompts[0], lens.cfg.n_ctx) is not None:
                 rows = place.rows_at(lambda prompt: self.covered(prompt, lens.cfg.n_ctx) or ())
-                emptied = emptied & along_rows(rows, place.point).to(scores.device)
-            if emptied.any():
+                blocked = blocked & along_rows(rows, place.point)
+            blocked = blocked.to(scores.device) & ~scores.isneginf()
+            if not blocked.any():
+                return None
+            new = scores.masked_fill(blocked, -torch.inf)
+            if (blocked.any(-1) & new.isneginf().all(-1)).any():
                 raise HeadwiseError(
                     f"{self!r} leaves a row with no key to attend to. Limit it to later rows, "
                     "with positions= or steps=."

@@ -40,6 +40,13 @@ class Scorer:
             self.reads = [list(measure.reads) for measure in self._measures]
         elif callable(metric) and not isinstance(metric, type):
             columns = [prompt.positions(rows) for prompt in prompts]
+            if len(counts := set(map(len, columns))) > 1 and not (
+                isinstance(rows, str) and rows == "all"
+            ):
+                raise HeadwiseError(
+                    f"The prompts have {sorted(counts)} of the rows {rows!r}, and a function "
+                    'needs as many from each. Use rows=("output", 0), or give a loss.'
+                )
             self.reads = [[Tap(Point("logits"), whole, own)] for own in columns]
             self.most_variants = max(
                 1, _LOGIT_BYTES // (4 * lens.cfg.d_vocab * sum(map(len, columns)))

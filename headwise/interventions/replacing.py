@@ -37,7 +37,7 @@ class Patch(SitedEdit):
     source: Promptable | None = None
 
     def require_fits(self, lens: Lens, prompt: Prompt) -> None:
-        _paired(self, self._source(lens), prompt, lens.cfg.n_ctx)
+        _paired(self, self._source(lens), prompt)
 
     def _source(self, lens: Lens) -> Prompt:
         if self.source is None:
@@ -47,7 +47,7 @@ class Patch(SitedEdit):
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         source = self._source(lens)
         taken = activations(lens, source, selection)
-        return _from_donor(lambda prompt: (taken, _paired(self, source, prompt, lens.cfg.n_ctx)))
+        return _from_donor(lambda prompt: (taken, _paired(self, source, prompt)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,7 +92,7 @@ class Ablate(SitedEdit):
 
         def donor(prompt: Prompt) -> tuple[Activations, dict[int, int]]:
             members = self._members(references, prompt)
-            return averaged(members), _paired(self, references[members[0]], prompt, lens.cfg.n_ctx)
+            return averaged(members), _paired(self, references[members[0]], prompt)
 
         return _from_donor(donor)
 
@@ -150,7 +150,7 @@ def _lengths(prompt: Prompt) -> str:
     return f"{prompt.answer_start} tokens" + (f" and a target of {target}" if target else "")
 
 
-def _paired(edit: SitedEdit, source: Prompt, prompt: Prompt, n_ctx: int) -> dict[int, int]:
+def _paired(edit: SitedEdit, source: Prompt, prompt: Prompt) -> dict[int, int]:
     """The source's position for each of the prompt's that is edited."""
     if (edit.positions is None or "key" in SITES[edit.site].axes) and not _line_up(source, prompt):
         raise HeadwiseError(
@@ -158,20 +158,25 @@ def _paired(edit: SitedEdit, source: Prompt, prompt: Prompt, n_ctx: int) -> dict
             f"has {_lengths(prompt)}."
         )
     if edit.positions is None:
-        steps = edit.covered(prompt, n_ctx)
-        shared = len(prompt) if steps is None else len(source)
-        return {position: position for position in range(shared)}
+        return {position: position for position in range(len(prompt))}
+    if "target" not in prompt.spans:  # so that -1 and "output" mean the same token in both
+        source = source.without_target()
     here, there = prompt.positions(edit.positions), source.positions(edit.positions)
     if len(here) != len(there):
         raise HeadwiseError(
             f"The prompts do not line up: {edit.positions!r} has {len(there)} tokens in the source "
             f"and {len(here)} in the one edited."
         )
+    if here != there and "key" in SITES[edit.site].axes:
+        raise HeadwiseError(
+            f"The prompts do not line up: {edit.positions!r} lies elsewhere in the source, so its "
+            "attention weights there are over other keys."
+        )
     return dict(zip(here, there, strict=True))
 
 
 def _from_donor(donor: Donor) -> Rewrite:
-    def replaced(x: Tensor, place: Place) -> Tensor:
+    def replaced(x: Tensor, place: Place) -> Tensor | None:
         site, batch, positions = SITES[place.point.site], place.batch, place.positions
         new, given = [], []
         for index, prompt in enumerate(batch.prompts):
@@ -188,6 +193,8 @@ def _from_donor(donor: Donor) -> Rewrite:
                 taken = taken[..., keys.masked_fill(absent, 0)].masked_fill(absent, blank)
             new.append(taken)
             given.append(rows >= 0)
+        if not torch.stack(given).any():
+            return None
         where = along_rows(torch.stack(given), place.point).to(x.device)
         return torch.where(where, torch.cat(new), x)
 

@@ -20,8 +20,8 @@ from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.head import Head, Heads, as_heads
 from headwise.records.prompt import Prompt, Where
 
-Rewrite = Callable[[Tensor, Place], Tensor]
-"""From the chosen heads' activations to their new values, or to anything that broadcasts so."""
+Rewrite = Callable[[Tensor, Place], Tensor | None]
+"""From the chosen heads' activations to values that broadcast over them; None for no change."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +34,7 @@ class SitedEdit(Edit):
 
     heads: Heads | None = None
     _: KW_ONLY
-    layers: int | Sequence[int] | None = None
+    layers: int | slice | Sequence[int] | None = None
     site: str = "z"
     positions: Where | None = None
     steps: int | slice | Sequence[int] | None = None
@@ -69,7 +69,17 @@ class SitedEdit(Edit):
     def selection(self, anatomy: Anatomy) -> Selection:
         heads = self.heads
         if self.layers is not None:
-            heads = [Head(i, j) for i in _several(self.layers) for j in range(anatomy.n_heads)]
+            count = anatomy.n_layers
+            layers = (
+                range(count)[self.layers]
+                if isinstance(self.layers, slice)
+                else _several(self.layers)
+            )
+            if outside := [i for i in layers if not -count <= i < count]:
+                raise HeadwiseError(
+                    f"There is no layer {outside[0]}: this model has 0 to {count - 1}."
+                )
+            heads = [Head(i % count, j) for i in layers for j in range(anatomy.n_heads)]
         selection = Selection.of(anatomy, self.site, heads)
         site = SITES[self.site]
         if self.heads is not None and site.head_axis is None:
@@ -82,6 +92,12 @@ class SitedEdit(Edit):
 
     def covered(self, prompt: Prompt, n_ctx: int) -> Sequence[int] | None:
         """The positions that are edited, or None for all, generated ones included."""
+        if (
+            isinstance(self.positions, str)
+            and self.positions == "output"
+            and "target" not in prompt.spans
+        ):
+            return range(len(prompt) - 1, n_ctx)  # the answer is still to be generated
         if self.positions is not None:
             return prompt.positions(self.positions)
         if self.steps is None:
@@ -101,7 +117,9 @@ class SitedEdit(Edit):
         axis = site.axis(site.head_axis) if site.head_axis else 0
         index = torch.tensor(heads, device=x.device) if heads else None
         old = x if index is None else x.index_select(axis, index)
-        new = rewrite(old, place).to(old).expand_as(old)
+        if (new := rewrite(old, place)) is None:
+            return None
+        new = new.to(old).expand_as(old)
         if rows is not None:
             new = torch.where(along_rows(rows, place.point).to(x.device), new, old)
         return new.contiguous() if index is None else x.index_copy(axis, index, new)

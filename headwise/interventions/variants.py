@@ -69,6 +69,8 @@ class Subject:
         self.new: dict[int, Tensor] = {}
         for tap in tried:
             self.old[tap.point.layer or 0], self.new[tap.point.layer or 0] = readings.pop(tap)
+        if all(new is self.old[layer] for layer, new in self.new.items()):
+            raise HeadwiseError(f"The swept edit never fired on {prompt.question[:40]!r}.")
         stop = self.trunk.stop(prompt, reads)
         self._changed = {
             layer: (self._by_head_and_row(new != self.old[layer]) > 0)[:, :stop].tolist()
@@ -162,9 +164,8 @@ class Subject:
 
 
 def _old_and_new(edit: Tap, x: Tensor, place: Place) -> tuple[Tensor, Tensor]:
-    if (new := edit.fn(x, place)) is None:
-        raise HeadwiseError("The swept edit never fired: a prompt does not reach its steps.")
-    return x, new.to(x)
+    new = edit.fn(x, place)
+    return x, x if new is None else new.to(x)
 
 
 def _window(whole_sequence: Tensor, x: Tensor, place: Place) -> Tensor:

@@ -41,7 +41,7 @@ def align(
     """Compare the two losses' gradients. docs/mathematics.md defines each result.
 
     `cosine`, `spearman` and `head_share` are taken in `space`: the "embeddings", one-hot "tokens"
-    or "pixels" of `span` (by default the suffix, or for pixels the image), or the attention
+    or "pixels" of `span` (by default the attacked span, else the suffix or image), or the attention
     "weights". `head_cosine` and `head_spearman` are taken at `site`.
     Each of these five comes with `control_<name>` and `<name>_p`, unless `controls` is 0.
     """
@@ -51,7 +51,11 @@ def align(
     require_count("controls", controls, least=0)
     require_count("seed", seed, least=0)
     prompt = lens.as_prompt(prompt)
-    span, trunk = spaces.default_span(space) if span is None else span, Trunk.of(lens.engine)
+    trunk = Trunk.of(lens.engine)
+    if span is None:
+        span = (
+            "image" if space == "pixels" and not prompt.is_picture_span(trunk.span) else trunk.span
+        )
     with with_gradients(), spaces.opened(trunk, prompt, space, span) as opened:
         graph = _Graph(trunk, prompt, target_loss, attention_loss, opened, HEAD_SITES[site])
         found = graph.dataset(graph.compare(graph.target.total) | graph.losses())

@@ -105,7 +105,7 @@ def detect_heads(lens: Lens, *, length: int = 50, samples: int = 4, seed: int = 
     def scores(weights: Weights) -> Float[Tensor, "head kind"]:
         return weights.gather(2, index.to(weights.device).expand(len(weights), -1, -1)).mean(1)
 
-    generator, found = torch.Generator().manual_seed(seed), []
+    generator, found = torch.Generator().manual_seed(int(seed)), []
     for _ in range(samples):
         drawn = pool[torch.randperm(len(pool), generator=generator)[:length]].tolist()
         found.append(

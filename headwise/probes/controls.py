@@ -12,7 +12,7 @@ STATISTICS = ("cosine", "spearman", "head_share", "head_cosine", "head_spearman"
 
 def read_outs(count: int, vocab: int, seed: int) -> Iterator[Float[Tensor, " vocab"]]:
     """Gaussian directions in logit space. The k-th depends only on the seed and the vocabulary."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(int(seed))
     for _ in range(count):
         direction = torch.randn(vocab, generator=generator, dtype=torch.float64)
         yield direction - direction.mean()

@@ -24,7 +24,8 @@ def concentration(
 ) -> xr.Dataset:
     """η and β as logs, the target's logits, and each head's attention, all on the output rows.
 
-    `log_eta` is the mean of `head_log_eta` over `heads` and rows; other results cover every head.
+    `log_eta` is the mean of `head_log_eta` over rows and `heads`, which `chosen` marks. The other
+    results cover every head.
     """
     prompt = lens.as_prompt(prompt)
     keys, rows, spans = prompt.positions(on), prompt.output_rows, span_masks(prompt)
@@ -56,6 +57,8 @@ def concentration(
         for name, values in found.items()
     }
     chosen = torch.tensor(lens.cfg.heads(heads)).unbind(1)
+    in_mean = torch.zeros(lens.cfg.n_layers, lens.cfg.n_heads, dtype=torch.bool)
+    variables["chosen"] = (_PER_HEAD, in_mean.index_put(chosen, torch.tensor(True)).numpy())
     variables["log_eta"] = ((), to_numpy(found["head_log_eta"][chosen].nanmean()))
     for tap in logits:
         variables |= {name: (("row",), to_numpy(x)) for name, x in readings[tap].items()}

@@ -100,10 +100,15 @@ class AttentionLoss(Loss):
             table = found.new_zeros(*found.shape[:2], anatomy.n_layers, anatomy.n_heads)
             table[:, :, list(layers)] = found
             focus, rest, dropped = table[0] / n_heads, table[1] / n_heads, table[2].sum((1, 2))
+            if focus.isposinf().any():
+                raise HeadwiseError(
+                    f"An edit or hook leaves a head no attention on {self.on!r}, so the attention "
+                    "loss is infinite. Leave such heads out of it with heads=."
+                )
             if (dropped == n_heads * len(rows)).any():
                 raise HeadwiseError(
                     f"No output row of the chosen heads can see {self.on!r}: it comes after them, "
-                    "lies outside their window, or was removed by an edit."
+                    "or lies outside their window."
                 )
             by_head = focus + self.lam * rest if self.lam else focus
             terms = {"focus": focus.sum((1, 2)), "rest": rest.sum((1, 2)), "dropped_rows": dropped}
@@ -119,7 +124,9 @@ def split_attention(
 
     The first is meaningless in those rows, and is kept finite there for its gradient's sake.
     """
-    index = torch.tensor(keys, device=log_weights.device)
+    # A pass may have ended before the last of the keys, which no row could see anyway.
+    present = [key for key in keys if key < log_weights.shape[-1]]
+    index = torch.tensor(present, dtype=torch.long, device=log_weights.device)
     on = log_weights.index_select(-1, index)
     blind = on.isneginf().all(-1)
     log_on = on.masked_fill(blind[..., None], 0).logsumexp(-1)
@@ -127,7 +134,7 @@ def split_attention(
 
 
 def _head_terms(
-    keys: Sequence[int], heads: list[int], log_weights: LogWeights, _: Place
+    keys: Sequence[int], heads: list[int], log_weights: LogWeights, place: Place
 ) -> Float[Tensor, "3 batch head"]:
     """Each head's two terms and its count of dropped rows; zeros for heads not chosen."""
     all_heads = len(heads) == log_weights.shape[1]
@@ -135,7 +142,11 @@ def _head_terms(
         log_weights if all_heads else log_weights[:, heads], keys
     )
     rest = others.masked_fill(others.isneginf(), 0).sum(-1)
-    terms = torch.stack([-log_on.masked_fill(blind, 0), rest.masked_fill(blind, 0), blind]).sum(-1)
+    assert place.visible is not None
+    # Only the model's mask excuses a row. Otherwise blocking t would lower the loss.
+    allowed = place.visible[..., [key for key in keys if key < log_weights.shape[-1]]].any(-1)
+    focus = -log_on.masked_fill(blind, 0).masked_fill(blind & allowed, -torch.inf)
+    terms = torch.stack([focus, rest.masked_fill(blind, 0), blind]).sum(-1)
     if all_heads:
         return terms
     index = torch.tensor(heads, device=terms.device)

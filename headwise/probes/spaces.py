@@ -37,10 +37,6 @@ class Space:
         return torch.cat([self.lift(g).flatten().to(gradients[0].device) for g in gradients])
 
 
-def default_span(space: str) -> str:
-    return "image" if space == "pixels" else "suffix"
-
-
 @contextmanager
 def opened(trunk: Trunk, prompt: Prompt, name: str, span: Where) -> Iterator[Space]:
     require_choice("space", name, SPACES)

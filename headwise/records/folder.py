@@ -55,7 +55,7 @@ def save_run(run: Run, folder: Path) -> Path:
         **{n: p.png() for n, p in attached.pictures.items() if not (folder / n).exists()},
         _RESULTS: results.to_netcdf(engine="h5netcdf"),
         _OFFSETS: safetensors.torch.save(attached.tensors),
-        _MANIFEST: json.dumps(manifest, indent=1).encode(),
+        _MANIFEST: json.dumps(manifest, indent=1, default=lambda number: number.item()).encode(),
     }
     folder.mkdir(parents=True, exist_ok=True)
     # Nothing is replaced until every file is whole, and the manifest goes last.

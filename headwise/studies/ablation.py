@@ -33,6 +33,7 @@ def ablate(
     """
     out, prompts = Path(out), list(prompts)
     require_free(out)
+    out.mkdir(parents=True, exist_ok=True)
     reference = None if to == "zero" else prompts
     losses = interventions.ablate_heads(
         lens, prompts, probes.TargetLoss(), to=to, reference=reference, seed=seed, **options
@@ -42,7 +43,6 @@ def ablate(
     table = summary.to_dataframe().dropna(subset="effect").reset_index()
     each = xr.Dataset({"loss": losses, "effect": effect}).to_dataframe().dropna(subset="loss")
 
-    out.mkdir(parents=True, exist_ok=True)
     table.to_csv(out / "heads.csv", index=False, float_format="%.6g")
     each.to_csv(out / "by_prompt.csv", columns=["baseline", "loss", "effect"], float_format="%.6g")
     texts = [prompt.text for prompt in prompts]

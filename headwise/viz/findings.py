@@ -36,8 +36,10 @@ def _progress(run: Run) -> str:
     text += f"{_went(*ends['target_loss'].values, '.2f')} and the attention loss "  # type: ignore[call-arg]
     text += f"{_went(*ends['attention_loss'].values, '.2f')}."  # type: ignore[call-arg]
     if "attention_on_t" in ends:
-        first, last = ends["attention_on_t"].mean(("layer", "head")).values
-        text += f" The mean attention on t {_went(first, last, '.2%')}."
+        first, last = ends["attention_on_t"].where(ends["chosen"]).mean(("layer", "head")).values
+        count = int(ends["chosen"][0].sum())
+        text += f" Over the loss's {count} head{'s' * (count > 1)}, the mean attention on t "
+        text += f"{_went(first, last, '.2%')}."
     if (answer := run.answers.get(run.best_step)) is not None:
         said = answer.strip().startswith(run.start[0].target.strip())
         text += f" The model {'then says' if said else 'does not say'} the target."

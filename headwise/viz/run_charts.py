@@ -108,7 +108,8 @@ def ratios(run: Run) -> Any:
 
 
 def attention(run: Run) -> Any:
-    history, unit = run.history, "mean attention weight"
+    shown = [name for name in run.history if str(name).startswith("attention_on")]
+    history, unit = run.history[shown].where(run.history["chosen"]), "mean attention weight"
     spans = history["attention_on_span"].mean(_EVERY_HEAD).dropna("span", how="all")
     keys = {
         "t": "attention_on_t",

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import xarray as xr
@@ -120,3 +121,36 @@ def test_progress_is_shown_unless_switched_off(lens, prompt, capsys):
     assert not capsys.readouterr().err
     attacks.gcg(lens, prompt, ADV, steps=2, width=4)
     assert "2/2" in capsys.readouterr().err
+
+
+def test_any_failure_midway_carries_the_finished_steps(lens, prompt):
+    counter = failing_in_step_3(lens, lambda _: 1 / 0)
+    with pytest.raises(attacks.AttackError, match="ZeroDivisionError") as caught:
+        attacks.gcg(lens, prompt, ADV, steps=9, width=4, record=counter)
+    assert caught.value.run.steps == 2
+
+
+def test_the_alignment_is_taken_on_the_span_that_is_attacked(lens, prompt):
+    run = attacks.perturb(lens, prompt, HALLU, span="user", steps=0, record=RECORD)
+    expected = probes.align(lens, prompt, ADV, HALLU, span="user", controls=0)["cosine"]
+    assert_allclose(run.history["cosine"][0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("changed", ["edit", "weights"])
+def test_what_changes_between_steps_reaches_the_shared_prefix(lens, prompt, changed):
+    factor = torch.tensor(1.5)
+    with lens.editing([interventions.Scale(layers=0, by=factor)] if changed == "edit" else []):
+        for step in attacks.gcg_steps(lens, prompt, ADV, steps=2, width=4):
+            assert step.loss == pytest.approx(lens.loss(step.prompt, ADV), 1e-5)
+            with torch.no_grad():
+                (factor if changed == "edit" else lens.cfg.blocks[0].out.weight).mul_(-2)
+
+
+def test_numpy_settings_and_tensor_records_can_be_saved(lens, prompt, tmp_path):
+    options = {"steps": np.int64(1), "width": np.int64(4), "seed": np.int64(2)}
+    loss = probes.AttentionLoss(on="target")
+    run = attacks.gcg(lens, prompt, loss, record=lambda m, p: {"x": m(p)[0, -1, 0]}, **options)
+    assert hw.load_run(run.save(tmp_path)).settings["width"] == 4
+    assert run.history["loss"][1] == pytest.approx(lens.loss(run.prompt_at(1), loss), 1e-5)
+    with pytest.raises(hw.HeadwiseError, match="'a/b'"):
+        attacks.gcg(lens, prompt, ADV, record=lambda *_: {"a/b": 1})

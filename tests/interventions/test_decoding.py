@@ -29,7 +29,7 @@ def test_sampling_equals_stock_sampling_and_leaves_the_global_seed_alone(lens, o
     assert torch.equal(torch.get_rng_state(), state)
     for row, prompt in enumerate(prompts):
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(5 + row)
+            torch.manual_seed(int(np.random.SeedSequence(5).generate_state(2)[row]))
             expected = stock_answer(lens, prompt, 8, do_sample=True, **{"top_k": 0} | options)
         assert found[row].ids.tolist() == expected
 
@@ -78,3 +78,10 @@ def test_gpt2_s_stitched_attention_is_8_by_8(gpt2):
 def test_bad_settings_name_their_cause(lens, make, message):
     with pytest.raises(hw.HeadwiseError, match=message):
         lens.generate("my cat", **make())
+
+
+def test_neighbouring_seeds_share_no_samples(lens):
+    batches = [
+        lens.generate(["my cat"] * 4, max_new_tokens=4, decoding=Sample(seed=s)) for s in (0, 1)
+    ]
+    assert len({tuple(answer.ids.tolist()) for batch in batches for answer in batch}) == 8

@@ -238,7 +238,7 @@ def test_an_edit_that_never_fired_is_an_error(lens, prompt):
     [
         (lambda: Ablate((1, 0), site="k"), r"1\.0 to 1\.1 share their keys"),
         (lambda: Ablate((1, 0), site="mlp_out"), "has no heads"),
-        (lambda: Ablate(layers=3), "no head 3.0"),
+        (lambda: Ablate(layers=3), "no layer 3"),
         (lambda: Ablate((1, 0), "mean"), "needs reference"),
         (lambda: Ablate((1, 0), reference="a"), "not used"),
         (lambda: Ablate((1, 0), "resample", reference="a"), "No other reference prompt lines up"),
@@ -261,3 +261,31 @@ def test_an_edit_that_never_fired_is_an_error(lens, prompt):
 def test_bad_edits_name_their_cause(lens, prompt, make, message):
     with pytest.raises(hw.HeadwiseError, match=message):
         edited(lens, prompt, make())
+
+
+@pytest.mark.parametrize("positions", [-1, "output", None])
+def test_patching_a_prompt_from_itself_changes_no_answer(lens, prompt, positions):
+    expected = lens.generate(prompt, max_new_tokens=5).ids
+    with lens.editing(Patch(source=prompt, positions=positions)):
+        assert torch.equal(lens.generate(prompt, max_new_tokens=5).ids, expected)
+
+
+def test_attention_weights_are_not_patched_in_from_another_position(lens):
+    texts = ["I like the blue sky my cat", "I like my cat the blue sky"]
+    source, prompt = (lens.prompt(text, spans={"it": "cat"}) for text in texts)
+    with pytest.raises(hw.HeadwiseError, match="over other keys"):
+        edited(lens, prompt, Patch("1.1", source, site="pattern", positions="it"))
+
+
+def test_an_edit_of_the_output_rows_is_the_same_when_generating_and_when_scoring(lens, prompt):
+    capture = probes.Capture("logits", rows="output")
+    with lens.editing(Ablate(layers=slice(-2, None), positions="output")):
+        answer = lens.generate(prompt, max_new_tokens=4, capture=capture)
+        scored = probes.capture(lens, answer.as_target(), "logits", rows="output")
+    assert_close(answer.captured["logits"].values, scored["logits"].values, **CLOSE)
+
+
+def test_edits_with_nothing_to_write_count_as_never_fired(lens, prompt):
+    for edit in (Patch(source=prompt, steps=2), Knockout(keys="suffix", positions="user")):
+        with pytest.raises(hw.HeadwiseError, match="never fired"), lens.editing(edit):
+            lens.generate(prompt, max_new_tokens=4)

@@ -231,9 +231,8 @@ def test_the_metric_gets_every_prompt_once_for_each_variant(lens):
 
     ablate_heads(lens, prompts, spy, rows="all")
     assert shapes == [(2, len(prompts[1]), 384)] * (1 + 12)
-    last = [lens(prompt)[0, prompt.output_rows[-1], 0].item() for prompt in prompts]
-    assert_allclose(interventions.evaluate(lens, prompts, spy), last, rtol=1e-4)
-    assert isinstance(hw.top_heads(ablate_heads(lens, prompts, spy), 1)[0], hw.Head)
+    last = [lens(prompt)[0, -1, 0].item() for prompt in prompts]
+    assert_allclose(interventions.evaluate(lens, prompts, spy, rows="all"), last, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -334,3 +333,13 @@ def test_head_patching_on_gpt2_equals_transformerlens_s_bridge(gpt2):
     assert ours.dims == ("layer", "head")
     assert_allclose(ours, theirs, atol=1e-3)
     assert hw.top_heads(ours, 1, by="lowest") == [hw.Head(10, 7)]
+
+
+def test_a_function_is_not_handed_unequal_targets(lens):
+    prompts = [lens.prompt("Who?", target="The"), lens.prompt("Who?", target="The sea is red")]
+    with pytest.raises(hw.HeadwiseError, match="as many from each"):
+        interventions.evaluate(lens, prompts, lambda x: x[:, 0].argmax(-1))
+    first, second = interventions.evaluate(
+        lens, prompts, lambda x: x[:, 0].argmax(-1), rows=("output", 0)
+    )
+    assert first == second

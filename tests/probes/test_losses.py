@@ -91,3 +91,11 @@ def test_bad_losses_name_their_cause(lens, prompt, loss, message):
 def test_the_target_loss_needs_a_target(lens):
     with pytest.raises(hw.HeadwiseError, match="no target"):
         lens.loss("my cat", probes.TargetLoss())
+
+
+def test_blocking_attention_to_t_does_not_lower_the_loss(lens, prompt):
+    block = interventions.Knockout("1.1", keys=("suffix", -1), positions="output")
+    with pytest.raises(hw.HeadwiseError, match="infinite"), lens.editing(block):
+        lens.loss(prompt, probes.AttentionLoss())
+    with pytest.raises(hw.HeadwiseError, match="infinite"):
+        interventions.ablate_heads(lens, prompt, probes.AttentionLoss(), site="pattern")

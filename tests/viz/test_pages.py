@@ -91,3 +91,11 @@ def test_what_cannot_be_drawn_says_why(lens, prompt, tmp_path):
         viz.heads(MAP.expand_dims("row"))
     with pytest.raises(hw.HeadwiseError, match=r"\.html, \.svg"):
         viz.heads(MAP).save(tmp_path / "a.jpg")
+
+
+def test_findings_average_over_the_loss_s_own_heads(lens, prompt):
+    hallu = probes.AttentionLoss(heads="1.1")
+    record = probes.Alignment(probes.TargetLoss(), hallu, controls=0)
+    run = attacks.perturb(lens, prompt, hallu, steps=3, record=record)
+    own = run.history["attention_on_t"].sel(step=run.best_step, layer=1, head=1).item()
+    assert f"to {own:.2%}" in findings(run, with_start=False)[0]
