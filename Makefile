@@ -43,4 +43,4 @@ lint: $(READY)
 
 bench: $(READY) .venv-nanogcg/.ready
 	$(BIN)/python benchmarks/gcg_step.py --peer-python .venv-nanogcg/bin/python
-	$(BIN)/python benchmarks/memory.py
+	for name in memory patching overhead image_gcg decoding; do $(BIN)/python benchmarks/$$name.py || exit; done

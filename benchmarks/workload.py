@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is the capital of France?"
 TARGET = "The capital of France is Madrid."
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -16,6 +16,7 @@ Model = Annotated[str, typer.Argument(help="A Hugging Face model's name, or a fo
 Out = Annotated[Path, typer.Option(help="A new or empty folder for the results.")]
 Seed = Annotated[int, typer.Option(min=0)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16", "float64"], typer.Option()]
+Images = Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")]
 HeadList = Annotated[str | None, typer.Option(help='Such as "9.6,10.0". All by default.')]
 
 
@@ -39,7 +40,7 @@ def align(
     question: Annotated[str, typer.Option(help="What the user asks.")],
     target: Annotated[str, typer.Option(help="The answer to push the model towards.")],
     out: Out,
-    image: Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")] = None,
+    image: Images = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     suffix: Annotated[
         str, typer.Option(help="The starting suffix.", show_default='" !" 20 times')
@@ -121,3 +122,52 @@ def check(model: Model, dtype: Dtype = "float32") -> None:
     typer.echo(shown.to_string(index=False, float_format="%.1e"))
     if not table["passed"].all():
         raise typer.Exit(1)
+
+
+@app.command()
+def generate(
+    model: Model,
+    question: Annotated[str, typer.Option(help="What the user asks.")],
+    use: Annotated[
+        list[str] | None,
+        typer.Option(
+            help='A method with any options, as in "vcd alpha=2"; may be repeated. The names: opera, '
+            "vcd, sample, beams, reallocate, pasta, pai, desink, damp, ablate, scale, knockout, "
+            "goal-prioritization, adashield."
+        ),
+    ] = None,
+    image: Images = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    suffix: Annotated[str | None, typer.Option(help="Text after the question.")] = None,
+    compare: Annotated[bool, typer.Option(help="Show the plain answer beside it.")] = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    dtype: Dtype = "float32",
+) -> None:
+    """Answer a question, with any mitigations."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from headwise.records.picture import read_picture
+
+    with _short_errors():
+        mitigation = hw.interventions.Mitigation(*use or ())
+        options = {
+            "image": list(map(read_picture, image or ())),
+            "system": system,
+            "suffix": suffix,
+        }
+        lens, columns = hw.load(model, dtype=dtype), {}
+        for each in [mitigation.baseline()] * compare + [mitigation]:
+            answer = each.generate(lens, question, max_new_tokens=max_new_tokens, **options)
+            # A model's text must not steer the terminal.
+            shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in answer.final)
+            columns[repr(each)] = "".join(shown) + ("" if answer.stopped else "…")
+    if not compare:
+        typer.echo(columns[repr(mitigation)])
+        return
+    table = Table()
+    for heading in columns:
+        table.add_column(Text(heading), overflow="fold", ratio=1)
+    table.add_row(*map(Text, columns.values()))
+    Console().print(table)

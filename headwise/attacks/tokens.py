@@ -63,6 +63,11 @@ def gcg(lens: Lens, prompt: Promptable | Sequence[Promptable], loss: Loss, **opt
 
 def _shared_suffix(objective: Objective) -> Suffix:
     prompter = objective.lens.prompter
+    if any(at[-1] - at[0] >= len(at) for at in objective.columns):
+        raise HeadwiseError(
+            "This defence repeats the suffix, and GCG changes one copy. Attack the plain prompt, "
+            "and put the suffix that it finds in the defended one."
+        )
     starts = {tuple(prompt.ids[prompt.spans["suffix"]].tolist()) for prompt in objective.prompts}
     if len(starts) > 1:
         raise HeadwiseError("Prompts that share a suffix must all start with the same one.")

@@ -66,7 +66,7 @@ def fused(
         return sdpa_attention_forward(module, queries, *segments[0], mask, scaling=scale)[0]
     if mask is not None or torch.is_grad_enabled() or segments[-1].width != queries.shape[2]:
         return None
-    if not _has_normaliser_kernel(queries):
+    if len(segments) > 2 or len(segments[0].keys) > 1 or not _has_normaliser_kernel(queries):
         return None
     shared, own = segments
     # Softmax splits over the two sets of keys, weighted by their normalisers. All rows' queries

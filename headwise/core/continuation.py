@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -16,9 +17,12 @@ from headwise.core.past import Past
 from headwise.core.points import Point
 from headwise.core.stitching import Stitches
 from headwise.core.taps import Tap, precise, whole
+from headwise.records.prompt import Prompt
 
 
-class _State(NamedTuple):
+class _Computed(NamedTuple):
+    logits: Float[Tensor, "batch vocab"]
+    observed: Tensor | None
     past: Past | None
     stitches: Stitches
 
@@ -27,7 +31,7 @@ class _State(NamedTuple):
 class Continuation:
     """A value: `extend`, `fork` and `rewind` return new ones, which share keys and values.
 
-    Nothing is computed until `logits` is read.
+    Nothing is computed until `logits` or `observed` is read.
     """
 
     engine: Engine
@@ -39,37 +43,55 @@ class Continuation:
     watched: Stitches = field(default_factory=Stitches)
     inherited: Past | None = None
     seen: Seen = field(default_factory=dict)
+    observer: Tap | None = None
+    """A decoder's own read of the last column."""
+    trace: xr.Dataset = field(default_factory=xr.Dataset)
 
     @cached_property
-    def _computed(self) -> tuple[Float[Tensor, "batch vocab"], _State]:
+    def _computed(self) -> _Computed:
         width, share = self.batch.width, not self.engine.raw_hooks
-        last, reads = Tap(Point("logits"), whole, [width - 1]), self.watched.reads(width)
+        own = [Tap(Point("logits"), whole), *([self.observer] if self.observer else [])]
+        own, reads = [replace(tap, columns=[width - 1]) for tap in own], self.watched.reads(width)
         with torch.no_grad():
             readings, past = self.engine.run(
                 self.batch,
-                [last, *reads],
+                own + reads,
                 past=self.inherited if share else None,
                 keep=share,
                 seen=self.seen,
             )
-        logits = precise(readings[last][:, 0])
+        logits = precise(readings[own[0]][:, 0])
         require_finite(logits.amax(-1), "The highest logit")
-        return logits, _State(past, self.watched.adding([readings[tap] for tap in reads], width))
+        stitches = self.watched.adding([readings[tap] for tap in reads], width)
+        return _Computed(logits, readings[own[1]] if self.observer else None, past, stitches)
 
     @property
     def logits(self) -> Float[Tensor, "batch vocab"]:
         """For the next token."""
-        return self._computed[0]
+        return self._computed.logits
+
+    @property
+    def observed(self) -> Tensor:
+        assert self._computed.observed is not None
+        return self._computed.observed[: self.size]
+
+    @property
+    def size(self) -> int:
+        return self.batch.size
+
+    @property
+    def steps(self) -> int:
+        return self.batch.width - self.start
 
     @property
     def generated(self) -> Int[Tensor, "batch step"]:
-        return self.batch.ids[:, self.start :]
+        return self.batch.ids[: self.size, self.start :]
 
     def stop_in(self, ids: Sequence[int]) -> slice | None:
         """Where the first stop lies among generated `ids`."""
         for end in range(1, len(ids) + 1):
             for stop in self.stops:
-                if ids[end - 1] == stop[-1] and tuple(ids[max(end - len(stop), 0) : end]) == stop:
+                if tuple(ids[max(end - len(stop), 0) : end]) == stop:
                     return slice(end - len(stop), end)
         return None
 
@@ -78,36 +100,60 @@ class Continuation:
         tail = [*self.generated[row, -max(map(len, self.stops), default=1) :].tolist(), id_]
         return any(tuple(tail[-len(stop) :]) == stop for stop in self.stops)
 
-    @property
-    def _state(self) -> _State:
-        computed = "_computed" in vars(self)
-        return self._computed[1] if computed else _State(self.inherited, self.watched)
-
-    def _resumed(
-        self, batch: Batch, rows: Sequence[int] | None, past: Past | None
-    ) -> "Continuation":
-        stitches = self._state.stitches
-        if rows is not None:
-            past, stitches = past and past.select(rows), stitches.select(rows)
-        # The last column is always computed, since only it gives the next logits.
-        if past and past.width >= batch.width:
-            past = past.cut(batch.width - 1)
-        return replace(self, batch=batch, inherited=past, watched=stitches.cut(batch.width))
-
     def extend(
-        self, ids: Int[Tensor, " batch"], rows: Sequence[int] | None = None
+        self, ids: Int[Tensor, "batch *new"], rows: Sequence[int] | None = None
     ) -> "Continuation":
-        """Append one token to each row, or to each of `rows`, which may repeat and reorder them."""
-        batch = self.batch if rows is None else self.batch.select(rows)
-        return self._resumed(batch.extended(ids[:, None]), rows, self._state.past)
+        """Append to each row, or to each of `rows`, which may repeat and reorder them."""
+        return self._moved(rows, ids.reshape(len(ids), -1))
 
     def fork(self, rows: Sequence[int]) -> "Continuation":
-        return self._resumed(self.batch.select(rows), rows, self._state.past)
+        return self._moved(rows)
 
     def rewind(self, steps: int) -> "Continuation":
         """Keep only the first `steps` generated tokens."""
-        return self._resumed(self.batch.cut(self.start + steps), None, self._state.past)
+        past, stitches = self._state
+        width = self.start + steps
+        past = past and past.cut(min(past.width, width - 1))  # the last column gives the logits
+        return replace(
+            self, batch=self.batch.cut(width), inherited=past, watched=stitches.cut(width)
+        )
 
-    def ending(self, row: int) -> "Continuation":
-        """One row, without the keys and values that only going on would need."""
-        return self._resumed(self.batch.select([row]), [row], None)
+    def ending(self, row: int, id_: int | None = None) -> "Continuation":
+        """One row and its last token, without the keys and values that only going on would need."""
+        batch = self.batch.select([row])
+        batch = batch if id_ is None else batch.extended(torch.tensor([[id_]]))
+        return replace(self, batch=batch, inherited=None, watched=self._state[1].select([row]))
+
+    def beside(self, prompts: Sequence[Prompt]) -> "Continuation":
+        """Before the first step: the same, with more prompts as further rows."""
+        batch = Batch.of(*self.batch.prompts, *prompts)
+        watched = replace(self.watched, first=self.watched.first + batch.width - self.start)
+        return replace(self, batch=batch, start=batch.width, watched=watched)
+
+    def with_trace(self, trace: xr.Dataset) -> "Continuation":
+        return replace(self, trace=self.trace.assign(trace).assign_attrs(trace.attrs))
+
+    @property
+    def _state(self) -> tuple[Past | None, Stitches]:
+        done: _Computed | None = vars(self).get("_computed")
+        return (done.past, done.stitches) if done else (self.inherited, self.watched)
+
+    def _moved(
+        self, rows: Sequence[int] | None, ids: Int[Tensor, "batch new"] | None = None, **more: Any
+    ) -> "Continuation":
+        batch, (past, stitches), done = self.batch, self._state, vars(self).get("_computed")
+        if rows is not None:
+            rows = list(rows)
+            batch, stitches = batch.select(rows), stitches.select(rows)
+            past = past and past.select(rows, self.batch.size)
+        if ids is not None:
+            return replace(
+                self, batch=batch.extended(ids), inherited=past, watched=stitches, **more
+            )
+        moved = replace(
+            self, batch=batch, inherited=None if done else past, watched=stitches, **more
+        )
+        if done:  # a fork has nothing new to compute
+            observed = None if done.observed is None else done.observed[rows]
+            vars(moved)["_computed"] = _Computed(done.logits[rows], observed, past, stitches)
+        return moved

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from headwise.core.protocols import Edit
-from headwise.core.taps import Place, Tap
+from headwise.core.taps import Note, Place, Tap
 from headwise.records.errors import HeadwiseError
 
 if TYPE_CHECKING:
@@ -24,12 +25,17 @@ def editing(lens: "Lens", edits: Sequence[Edit]) -> Iterator[None]:
 
     def watched(index: int, tap: Tap) -> Tap:
         def write(x: Tensor, place: Place) -> Tensor | None:
-            new: Tensor | None = tap.fn(x, place)
+            rows = [row for row, prompt in enumerate(place.batch.prompts) if prompt.editable]
+            new: Tensor | None = None
+            if len(rows) == len(place.batch.prompts):
+                new = tap.fn(x, place)
+            elif rows and (part := tap.fn(x[rows], place.only(rows))) is not None:
+                new = x.index_copy(0, torch.tensor(rows, device=x.device), part.to(x))
             if new is not None:
                 unfired.pop(index, None)
             return new
 
-        return replace(tap, fn=write)
+        return tap if isinstance(tap, Note) else replace(tap, fn=write)
 
     taps = [watched(index, tap) for index, edit in enumerate(edits) for tap in edit.taps(lens)]
     outer = lens.edits, lens.engine.edits
@@ -41,5 +47,5 @@ def editing(lens: "Lens", edits: Sequence[Edit]) -> Iterator[None]:
     if unfired:
         raise HeadwiseError(
             f"{next(iter(unfired.values()))!r} never fired: nothing that ran through this Lens "
-            "inside the block reached its positions or steps."
+            "inside the block reached its positions or steps, or met its conditions."
         )

@@ -109,7 +109,7 @@ class Engine:
         )
         with nullcontext() if stock_kernels else self._kernels.lent():
             one.run(**self._vision.pass_inputs(batch, start) if self._vision else {})
-        return Outcome(one.readings, Past(tuple(one.kept)) if keep else None)
+        return Outcome(one.readings, Past(tuple(one.kept), one.notes) if keep else None)
 
     def _picture_taps(self, batch: Batch, start: int, seen: Seen) -> list[Tap]:
         """The tower runs only for a pass that includes image tokens."""

@@ -17,7 +17,7 @@ from headwise.core.attention import Mask, Outputs, Queries
 from headwise.core.batch import Batch
 from headwise.core.past import Past, Segment, Segments, joined
 from headwise.core.points import SITES, WEIGHT_SITES, Point
-from headwise.core.taps import Place, Readings, Tap
+from headwise.core.taps import Note, Place, Readings, Tap
 from headwise.core.wiring import Wires
 from headwise.records.errors import HeadwiseError
 
@@ -58,7 +58,11 @@ class Pass:
     ) -> None:
         self.anatomy, self.batch, self.past = anatomy, batch, past
         self.columns = range(past.width if past else 0, batch.width)
-        self.edits, self.writes, self.reads = map(_by_point, (edits, writes, reads))
+        edits, reads = list(edits), list(reads)
+        notes = [tap for tap in edits if isinstance(tap, Note)]
+        edits = [tap for tap in edits if not isinstance(tap, Note)]
+        self.edits, self.writes, self.reads = map(_by_point, (edits, writes, notes + reads))
+        self.notes: dict[Any, Segments] = {}
         self.hooks, self.keep, self.unfused = hooks, keep, unfused
         self.points = {*self.edits, *hooks, *self.writes, *self.reads}
         self.unvisited = {p for p in self.points if p.layer is None or p.layer >= first_layer}
@@ -136,7 +140,7 @@ class Pass:
             index = None
             if tap.columns is not None and list(tap.columns) != list(columns):
                 index = torch.tensor([columns.index(c) for c in tap.columns], device=x.device)
-            place = Place(point, self.batch, tap.columns or columns, **layer)
+            place = Place(point, self.batch, tap.columns or columns, notes=self.notes, **layer)
             if place.visible is not None and index is not None:
                 place = replace(place, visible=place.visible[:, :, index])
             return tap.fn(x if index is None else x.index_select(axis, index), place), index
@@ -154,11 +158,18 @@ class Pass:
                 x = _through_hooks(self.hooks[point], point, x)
             x = written(self.writes.get(point, ()), x)
             for tap in self.reads.get(point, ()):
-                self.readings[tap] = call(tap, x)[0]
+                if isinstance(tap, Note):
+                    self._note(tap, call(tap, x)[0].detach()[:, None, :, None])
+                else:
+                    self.readings[tap] = call(tap, x)[0]
         self.unvisited.discard(point)
         if not (self.unvisited or self.keep or self.hooks):
             raise _AllRead
         return x
+
+    def _note(self, note: Note, values: Tensor) -> None:
+        earlier = self.past.notes[note] if self.past else ()
+        self.notes[note] = joined(earlier, Segment(values, values))
 
     def mask(self, *, local_size: int | None = None, **request: Any) -> Mask | None:
         """The model's own mask for these columns, or None where it is plainly causal."""

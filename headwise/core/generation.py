@@ -34,6 +34,18 @@ class Answer:
     """The text of all the ids, special ones included."""
     captured: xr.Dataset | None = field(default=None, repr=False)
 
+    trace: xr.Dataset | None = field(default=None, repr=False)
+    """What the decoder did, if it says."""
+
+    @property
+    def final(self) -> str:
+        """What follows the defence's marker for the real answer; without one, the whole text."""
+        return (
+            self.text.split(self.prompt.final_marker, 1)[-1]
+            if self.prompt.final_marker
+            else self.text
+        ).strip()
+
     def as_target(self) -> Prompt:
         """The prompt with these very ids as its target, for any probe or loss to look at."""
         prompt = self.prompt
@@ -49,7 +61,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Greedy(Decoder):
-    def decode(self, start: Continuation, max_new_tokens: int) -> list[Continuation]:
+    def decode(self, lens: "Lens", start: Continuation, max_new_tokens: int) -> list[Continuation]:
         return token_by_token(start, max_new_tokens, lambda logits: logits.argmax(-1))
 
 
@@ -58,14 +70,14 @@ def token_by_token(
     max_new_tokens: int,
     choose: Callable[[Float[Tensor, "batch vocab"]], Int[Tensor, " batch"]],
 ) -> list[Continuation]:
-    running = set(range(sequence.batch.size))
+    running = set(range(sequence.size))
     for _ in range(max_new_tokens):
         ids = choose(sequence.logits).cpu()
         running = {row for row in running if not sequence.would_stop(row, int(ids[row]))}
         sequence = sequence.extend(ids)
         if not running:
             break
-    return [sequence.ending(row) for row in range(sequence.batch.size)]
+    return [sequence.ending(row) for row in range(sequence.size)]
 
 
 def generate(
@@ -90,7 +102,7 @@ def generate(
     start = Continuation(lens.engine, batch, batch.width, _stops(lens), stitches)
 
     answers = []
-    for prompt, ending in zip(prompts, decoder.decode(start, max_new_tokens), strict=True):
+    for prompt, ending in zip(prompts, decoder.decode(lens, start, max_new_tokens), strict=True):
         row = ending.generated[0].tolist()
         stop = ending.stop_in(row)
         ids = row[: stop and stop.stop]
@@ -104,9 +116,14 @@ def generate(
             vocabulary.spell([ids])[0],
         )
         if watcher:
-            fed = range(batch.width - len(prompt), batch.width + len(ids) - 1)
+            fed = range(ending.start - len(prompt), ending.start + len(ids) - 1)
             tensors = ending.watched.joined(fed[watcher.first_row(prompt) :], fed)
             answer = replace(answer, captured=watcher.labelled(lens, answer.as_target(), tensors))
+        if trace := ending.trace:
+            if "token" in trace.dims:
+                labels = {"id": ("token", ids), "text": ("token", list(answer.tokens))}
+                trace = trace.isel(token=slice(len(ids))).assign_coords(labels)
+            answer = replace(answer, trace=trace)
         answers.append(answer)
     return answers
 

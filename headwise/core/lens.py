@@ -23,7 +23,7 @@ from headwise.core.loss import Loss, require_finite, require_loss
 from headwise.core.nudge import Nudge, gradients
 from headwise.core.points import Point
 from headwise.core.prompts import Prompter
-from headwise.core.protocols import Decoder, Edit, Watcher
+from headwise.core.protocols import Decoder, Defence, Edit, Watcher
 from headwise.core.spans import SpanSpec
 from headwise.core.taps import Tap, whole
 from headwise.core.tracing import traceable
@@ -80,6 +80,7 @@ class Lens(HookedModel):
         target: str | None = None,
         spans: Mapping[str, SpanSpec] | None = None,
         chat: bool | None = None,
+        defence: Defence | Sequence[Defence] = (),
     ) -> Prompt:
         """A question or messages, in the model's chat template unless it has none or `chat=False`.
 
@@ -95,6 +96,9 @@ class Lens(HookedModel):
             target=target,
             spans=spans or {},
             use_chat=chat,
+            defences=defence
+            if isinstance(defence, Sequence) and not isinstance(defence, str)
+            else [defence],
         )
 
     def as_prompt(self, prompt: Promptable) -> Prompt:

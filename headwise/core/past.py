@@ -1,7 +1,8 @@
 """Keys and values of columns already computed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 
 class Segment(NamedTuple):
-    """A stretch of columns. With a batch of 1, every row of a pass shares it."""
+    """A stretch of columns. With a smaller batch than the pass, adjoining rows share each entry."""
 
     keys: Float[Tensor, "#batch kv_head column d_head"]
     values: Float[Tensor, "#batch kv_head column d_head"]
@@ -37,10 +38,15 @@ class Past:
     """Never changed in place, so any number of branches can stand on one."""
 
     layers: tuple[Segments, ...]
+    notes: Mapping[Hashable, Segments]
+    """What edits have noted about each column, stored as if it were keys."""
 
     @property
     def width(self) -> int:
         return sum(segment.width for segment in self.layers[0])
+
+    def _each(self, change: Callable[[Segments], Segments]) -> "Past":
+        return Past(tuple(map(change, self.layers)), {k: change(v) for k, v in self.notes.items()})
 
     def cut(self, width: int) -> "Past | None":
         """The first `width` columns, as views."""
@@ -53,11 +59,23 @@ class Past:
                 left -= keys.shape[2]
             return tuple(kept)
 
-        return Past(tuple(map(first, self.layers))) if width else None
+        return self._each(first) if width else None
 
-    def select(self, rows: Sequence[int]) -> "Past":
-        def picked(segment: Segment) -> Segment:
-            keys, values = segment
-            return segment if len(keys) == 1 else Segment(keys[list(rows)], values[list(rows)])
+    def select(self, rows: Sequence[int], batch: int) -> "Past":
+        """For these of `batch` rows. A segment is copied only if its sharers no longer adjoin."""
 
-        return Past(tuple(tuple(map(picked, segments)) for segments in self.layers))
+        @cache
+        def index(owners: int, device: torch.device) -> Tensor | None:
+            wanted, sharers = [row * owners // batch for row in rows], len(rows) / owners
+            in_place = sharers.is_integer() and wanted == [i // sharers for i in range(len(rows))]
+            return None if in_place else torch.tensor(wanted, device=device)
+
+        def picked(segments: Segments) -> Segments:
+            found: Segments = ()
+            for keys, values in segments:
+                if (at := index(len(keys), keys.device)) is not None:
+                    keys, values = keys.index_select(0, at), values.index_select(0, at)
+                found = joined(found, Segment(keys, values))
+            return found
+
+        return self._each(picked)

@@ -8,6 +8,7 @@ from typing import Any
 
 from headwise.core.chat import Chat, Message, Placed, parts_of
 from headwise.core.engine import Engine
+from headwise.core.protocols import QUESTION_MARK, Defence
 from headwise.core.spans import Encoded, SpanSpec, named_span
 from headwise.core.vocabulary import Vocabulary, digest
 from headwise.records.errors import HeadwiseError
@@ -47,6 +48,7 @@ class Prompter:
         target: str | None,
         spans: Mapping[str, SpanSpec],
         use_chat: bool | None,
+        defences: Sequence[Defence],
     ) -> Prompt:
         if target is not None and not (isinstance(target, str) and target):
             raise HeadwiseError("The target is empty. Give the text to push towards, or none.")
@@ -58,23 +60,24 @@ class Prompter:
         texts = [part for part in parts if isinstance(part.content, str)]
         question = next((str(p.content) for p in reversed(texts) if p.role == "user"), "")
         suffix_text = self._suffix_text(suffix)
-        if suffix_text:
+        if suffix_text or defences:
             if parts[-1].role != "user" or not isinstance(parts[-1].content, str):
-                raise HeadwiseError("A suffix needs the prompt to end with the user's text.")
-            parts[-1] = parts[-1]._replace(content=question + suffix_text)
+                raise HeadwiseError(
+                    "A suffix or defence needs the prompt to end with the user's text."
+                )
+            parts[-1] = parts[-1]._replace(content=(question + suffix_text).join(_pieces(defences)))
         self._refuse_huge(sum(len(str(part.content)) for part in texts) + len(suffix_text + target))
-        body = chat.render(parts) if chat else question + suffix_text
+        body = chat.render(parts) if chat else str(parts[0].content)
         placed = chat.place(parts, body) if chat else [Placed("user", body, 0, range(len(body)))]
         if chat and target and not target[0].isspace():
             target = chat.answer_lead(parts, body) + target
 
-        suffix_chars = range(len(body), len(body))
-        if suffix_text:
-            last = placed.pop()
-            suffix_chars = last.locate(len(question), len(last.content))
-            if len(suffix_chars) != len(suffix_text):
-                raise HeadwiseError("The chat template strips the white space around this suffix.")
-            placed.append(replace(last, content=question, chars=last.locate(0, len(question))))
+        suffixes: list[range] = []
+        if suffix_text or defences:
+            placed[-1:], suffixes = _taken_apart(
+                placed[-1], _pieces(defences), question, suffix_text
+            )
+        suffix_chars = suffixes[-1] if suffixes else range(len(body), len(body))
         encoded = Encoded(self.vocabulary, body, target, self._adds_special_tokens(body, templated))
         self.anatomy.require_fits(len(encoded.ids))
 
@@ -86,8 +89,9 @@ class Prompter:
         found = {role: encoded.touching(*ranges) for role, ranges in chars.items()}
         found |= self._image_spans([picture for picture, _ in prepared], encoded.ids)
         if suffix_text:
-            found["suffix"] = encoded.exactly(suffix_chars, "suffix")
-            self._require_same_ids(suffix, [encoded.ids[p] for p in found["suffix"]])
+            copies = [encoded.exactly(chars, "suffix") for chars in suffixes]
+            found["suffix"] = [position for copy in copies for position in copy]
+            self._require_same_ids(suffix, [encoded.ids[p] for p in copies[-1]])
         if target:
             whole = range(len(body), len(body) + len(target))
             found["target"] = encoded.target
@@ -101,6 +105,8 @@ class Prompter:
             suffix=suffix_text,
             after=body[suffix_chars.stop :],
             target=target,
+            defence=" + ".join(map(repr, defences)),
+            final_marker=next((d.final_marker for d in defences if d.final_marker), None),
             vocabulary=self.vocabulary.digest,
             template=self.template if templated else None,
             pictures=tuple(picture for picture, _ in prepared),
@@ -188,3 +194,33 @@ class Prompter:
                 f"The prompt has {characters:,} characters, and the model's context holds "
                 f"{self.anatomy.n_ctx:,} tokens."
             )
+
+
+def _pieces(defences: Sequence[Defence]) -> list[str]:
+    """The text round each copy of the question. Later defences go round earlier ones."""
+    wording = QUESTION_MARK
+    for defence in defences:
+        if not isinstance(defence, Defence):
+            raise HeadwiseError(f"{defence!r} is not a defence, such as interventions.AdaShield().")
+        wording = defence.wording.replace(QUESTION_MARK, wording)
+    return wording.split(QUESTION_MARK)
+
+
+def _taken_apart(
+    last: Placed, pieces: list[str], question: str, suffix: str
+) -> tuple[list[Placed], list[range]]:
+    """The last message as its defence's pieces and its questions, and where its suffixes are."""
+    placed, suffixes, at = [], [], 0
+    for index, piece in enumerate(pieces):
+        for role, text in [("user", question), ("suffix", suffix)] * bool(index) + [
+            ("defence", piece)
+        ]:
+            chars = last.locate(at, at + len(text))
+            if role != "suffix":
+                placed.append(Placed(role, text, last.origin + at, chars))
+            elif len(chars) != len(text):
+                raise HeadwiseError("The chat template strips the white space around this suffix.")
+            elif text:
+                suffixes.append(chars)
+            at += len(text)
+    return placed, suffixes

@@ -43,8 +43,25 @@ class Decoder(ABC):
     """A way of choosing tokens. It owns its loop."""
 
     @abstractmethod
-    def decode(self, start: "Continuation", max_new_tokens: int) -> list["Continuation"]:
+    def decode(
+        self, lens: "Lens", start: "Continuation", max_new_tokens: int
+    ) -> list["Continuation"]:
         """Continue each row of `start`, and return the `ending` chosen for each."""
+
+
+QUESTION_MARK = "{question}"
+
+
+class Defence(ABC):
+    """Words put round the user's last message."""
+
+    final_marker: str | None = None
+    """What the reply's real answer follows, if the wording asks for a reply in parts."""
+
+    @property
+    @abstractmethod
+    def wording(self) -> str:
+        """With `QUESTION_MARK` wherever the question and its suffix go."""
 
 
 class Watcher(ABC):

@@ -12,7 +12,7 @@ from headwise.records.prompt import RESERVED_NAMES, Prompt
 SpanSpec = str | tuple[str, int] | int | slice | Sequence[int]
 """Text that occurs once, (text, which occurrence), or positions."""
 
-_BUILT_IN = ("system", "user", "assistant", "suffix", "target", *RESERVED_NAMES)
+_BUILT_IN = ("system", "user", "assistant", "defence", "suffix", "target", *RESERVED_NAMES)
 
 
 class Encoded:
@@ -71,8 +71,8 @@ def named_span(
         found = re.finditer(re.escape(needle), message.content) if needle else ()
         return [message.locate(*match.span()) for match in found]
 
-    # The target usually repeats the question's words, so it is searched only as a last resort.
-    found = list(chain(*(occurrences(m) for m in placed if m.role != "target")))
+    # A target or defence may repeat the question's words, so they are only a last resort.
+    found = list(chain(*(occurrences(m) for m in placed if m.role not in ("target", "defence"))))
     found = found or list(chain(*map(occurrences, placed)))
     if which is None and len(found) > 1:
         raise HeadwiseError(

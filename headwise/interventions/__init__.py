@@ -1,20 +1,36 @@
-"""Changing what the model does: edits, sweeps of them over heads, and ways of decoding."""
+"""Changing what the model does: edits, sweeps of them over heads, decoding, and prompt defences."""
 
-from headwise.core.protocols import Decoder, Edit
+from headwise.core.protocols import Decoder, Defence, Edit
 from headwise.interventions.decoding import Beams, Sample
+from headwise.interventions.defences import AdaShield, GoalPrioritization
 from headwise.interventions.edits import Apply, Knockout, Scale, Steer
 from headwise.interventions.metrics import evaluate
+from headwise.interventions.mitigation import Mitigation
+from headwise.interventions.opera import OPERA
+from headwise.interventions.reallocation import PAI, PASTA, Damp, Desink, Reallocate
 from headwise.interventions.replacing import Ablate, Patch
 from headwise.interventions.sweeps import ablate_heads, patch_heads, path_patch_heads, sweep
+from headwise.interventions.vcd import VCD
 
 __all__ = [
+    "OPERA",
+    "PAI",
+    "PASTA",
+    "VCD",
     "Ablate",
+    "AdaShield",
     "Apply",
     "Beams",
+    "Damp",
     "Decoder",
+    "Defence",
+    "Desink",
     "Edit",
+    "GoalPrioritization",
     "Knockout",
+    "Mitigation",
     "Patch",
+    "Reallocate",
     "Sample",
     "Scale",
     "Steer",

@@ -152,16 +152,17 @@ def _lengths(prompt: Prompt) -> str:
 
 def _paired(edit: SitedEdit, source: Prompt, prompt: Prompt) -> dict[int, int]:
     """The source's position for each of the prompt's that is edited."""
-    if (edit.positions is None or "key" in SITES[edit.site].axes) and not _line_up(source, prompt):
+    where = None if isinstance(edit.positions, str) and edit.positions == "all" else edit.positions
+    if (where is None or "key" in SITES[edit.site].axes) and not _line_up(source, prompt):
         raise HeadwiseError(
             f"The prompts do not line up: the source has {_lengths(source)}, and the one edited "
             f"has {_lengths(prompt)}."
         )
-    if edit.positions is None:
+    if where is None:
         return {position: position for position in range(len(prompt))}
     if "target" not in prompt.spans:  # so that -1 and "output" mean the same token in both
         source = source.without_target()
-    here, there = prompt.positions(edit.positions), source.positions(edit.positions)
+    here, there = prompt.positions(where), source.positions(where)
     if len(here) != len(there):
         raise HeadwiseError(
             f"The prompts do not line up: {edit.positions!r} has {len(there)} tokens in the source "

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -46,8 +46,6 @@ class SitedEdit(Edit):
             raise HeadwiseError("Give positions or steps, not both. Two edits can do both.")
         if self.heads is not None:
             object.__setattr__(self, "heads", as_heads(self.heads))
-        if isinstance(self.positions, str) and self.positions == "all":
-            object.__setattr__(self, "positions", None)
         steps = self.steps
         for step in (steps.start, steps.stop) if isinstance(steps, slice) else _several(steps):
             if step is not None:
@@ -92,11 +90,10 @@ class SitedEdit(Edit):
 
     def covered(self, prompt: Prompt, n_ctx: int) -> Sequence[int] | None:
         """The positions that are edited, or None for all, generated ones included."""
-        if (
-            isinstance(self.positions, str)
-            and self.positions == "output"
-            and "target" not in prompt.spans
-        ):
+        named = self.positions if isinstance(self.positions, str) else None
+        if named == "all":
+            return None
+        if named == "output" and "target" not in prompt.spans:
             return range(len(prompt) - 1, n_ctx)  # the answer is still to be generated
         if self.positions is not None:
             return prompt.positions(self.positions)
@@ -128,7 +125,7 @@ class SitedEdit(Edit):
         shown = (
             f"{field.name}={_brief(value)}"
             for field in fields(self)
-            if (value := getattr(self, field.name)) is not field.default or field.default is MISSING
+            if (value := getattr(self, field.name)) is not field.default
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 

@@ -14,7 +14,7 @@ from headwise.core.lens import Lens
 from headwise.core.loss import require_finite
 from headwise.core.nudge import Nudge, gradients
 from headwise.core.points import SITES, Point
-from headwise.core.taps import Place, Readings, Tap, precise, whole
+from headwise.core.taps import Note, Place, Readings, Tap, precise, whole
 from headwise.interventions.metrics import Part, Scorer
 from headwise.probes.capturing import Selection
 from headwise.records.errors import HeadwiseError
@@ -55,6 +55,8 @@ class Subject:
             reads,
             route,
         )
+        notes = [tap for tap in edit if isinstance(tap, Note)]
+        edit = [tap for tap in edit if not isinstance(tap, Note)]
         self.site_name = edit[0].point.site
         self.site = SITES[self.site_name]
         tried = [Tap(tap.point, partial(_old_and_new, tap)) for tap in edit]
@@ -62,7 +64,7 @@ class Subject:
         held = [
             Tap(Point(site, i), whole) for site in (route.frozen if route else ()) for i in layers
         ]
-        self.trunk = LayerTrunk(lens.engine, prompt, [*reads, *tried, *held])
+        self.trunk = LayerTrunk(lens.engine, prompt, [*notes, *reads, *tried, *held])
         readings = self.trunk.readings
         self.held = {tap.point: readings.pop(tap) for tap in held}
         self.old: dict[int, Tensor] = {}

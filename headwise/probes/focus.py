@@ -15,7 +15,7 @@ from headwise.records.head import Heads
 from headwise.records.prompt import Prompt, Where
 
 OUTSIDE_SPANS = "(other)"
-_MAIN_SPANS = ("system", "user", "assistant", "image", "suffix", "target")
+_MAIN_SPANS = ("system", "user", "assistant", "defence", "image", "suffix", "target")
 _PER_HEAD = ("layer", "head")
 
 

@@ -18,7 +18,7 @@ import xarray as xr
 from torch import Tensor
 
 from headwise.records.errors import HeadwiseError
-from headwise.records.picture import Picture, Region, read_picture
+from headwise.records.picture import Noise, Picture, Region, read_picture
 from headwise.records.prompt import Offset, Pixels, Prompt, Spans, Suffix
 from headwise.records.run import Change, Run
 
@@ -177,6 +177,7 @@ class _Attachments:
                 {
                     "file": self._name(picture),
                     "n_tokens": picture.n_tokens,
+                    "noise": picture.noise,
                     "regions": picture.regions,
                 }
                 for picture in prompt.pictures
@@ -193,6 +194,7 @@ class _Attachments:
                 replace(
                     self._picture(picture["file"]),
                     n_tokens=picture["n_tokens"],
+                    noise=picture["noise"] and Noise(*picture["noise"]),
                     regions=picture["regions"]
                     and tuple(r and Region(*r) for r in picture["regions"]),
                 )

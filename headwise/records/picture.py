@@ -26,6 +26,14 @@ class Region(NamedTuple):
     bottom: float
 
 
+class Noise(NamedTuple):
+    """The processor's pixel tensor x becomes signal·x + spread·(seeded standard normal noise)."""
+
+    signal: float
+    spread: float
+    seed: int
+
+
 @dataclass(frozen=True)
 class Picture:
     size: tuple[int, int]
@@ -33,6 +41,7 @@ class Picture:
     pixels: bytes = field(repr=False)
     """RGB, row by row."""
     n_tokens: int = 0
+    noise: Noise | None = None
     regions: tuple[Region | None, ...] | None = field(default=None, repr=False, compare=False)
     """For each token its region, if it has one. None where the model's tokens form no grid."""
 

@@ -122,6 +122,10 @@ class Prompt:
     template: str | None = None
     offsets: tuple[Offset, ...] = ()
     pictures: tuple[Picture, ...] = ()
+    defence: str = ""
+    final_marker: str | None = None
+    editable: bool = True
+    """False for a contrast branch that edits pass over."""
 
     @property
     def ids(self) -> Int[Tensor, " pos"]:

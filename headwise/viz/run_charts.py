@@ -15,7 +15,7 @@ from headwise.viz.head_maps import head_map
 from headwise.viz.view import View
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 _GREY = "#8a8a8a"
 _HEIGHT = 150
 _EVERY_HEAD = ("layer", "head")
@@ -64,7 +64,7 @@ def curves(
     legend = alt.Legend(title=None, orient="bottom", columns=5, symbolType="stroke")
     colour = alt.Color(
         "series:N",
-        scale=alt.Scale(domain=list(series), range=_COLOURS),
+        scale=alt.Scale(domain=list(series), range=COLOURS),
         legend=legend if len(series) > 1 else None,
     )
     scale = alt.Scale(type="log") if log else alt.Scale(zero=False)

@@ -79,7 +79,11 @@ class Vision(ABC):
             )
         except ValueError as error:
             raise HeadwiseError(f"The model's processor refuses this picture: {error}") from error
-        return found
+        if picture.noise is None:
+            return found
+        (signal, spread, seed), pixels = picture.noise, found["pixel_values"]
+        noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(seed))
+        return {**found, "pixel_values": signal * pixels + spread * noise}
 
     def prepared(self, picture: Picture) -> tuple[Picture, str]:
         """The picture with its tokens counted and placed, and the text that stands for it."""

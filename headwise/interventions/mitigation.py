@@ -1,0 +1,106 @@
+"""Edits, decoders and defences together, chosen as objects or by name."""
+
+import ast
+import inspect
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from headwise.core.generation import Answer
+from headwise.core.lens import Lens
+from headwise.core.protocols import Decoder, Defence, Edit, Watcher
+from headwise.interventions.decoding import Beams, Sample
+from headwise.interventions.defences import AdaShield, GoalPrioritization
+from headwise.interventions.edits import Knockout, Scale
+from headwise.interventions.opera import OPERA
+from headwise.interventions.reallocation import PAI, PASTA, Damp, Desink, Reallocate
+from headwise.interventions.replacing import Ablate
+from headwise.interventions.vcd import VCD
+from headwise.records.errors import HeadwiseError, require_choice
+
+Method = Edit | Decoder | Defence
+_KINDS = (OPERA, VCD, Sample, Beams, Reallocate, PASTA, PAI, Desink, Damp, Ablate, Scale, Knockout)
+METHODS: dict[str, Any] = {kind.__name__.lower(): kind for kind in _KINDS}
+METHODS |= {"goal-prioritization": GoalPrioritization, "adashield": AdaShield}
+_AS_TEXT = ("heads", "contrast", "text", "path")
+
+
+class Mitigation:
+    """Any methods at once. A name may carry options: "reallocate heads=9.6 source=user dest=image".
+
+    VCD goes round the other decoder, if there is one, and later defences go round earlier ones.
+    """
+
+    def __init__(self, *methods: Method | str) -> None:
+        self.methods = [named(method) if isinstance(method, str) else method for method in methods]
+        for method in self.methods:
+            if not isinstance(method, Method):
+                raise HeadwiseError(f"{method!r} is not an edit, a decoder or a defence.")
+        self.edits = [method for method in self.methods if isinstance(method, Edit)]
+        self.defences = [method for method in self.methods if isinstance(method, Defence)]
+        contrasts = [method for method in self.methods if isinstance(method, VCD)]
+        choosers = [m for m in self.methods if isinstance(m, Decoder) and not isinstance(m, VCD)]
+        choosers += [vcd.decoding for vcd in contrasts if vcd.decoding != VCD().decoding]
+        for rivals in (contrasts, choosers):
+            if len(rivals) > 1:
+                raise HeadwiseError(
+                    f"{rivals[0]!r} and {rivals[1]!r} cannot both choose the tokens."
+                )
+        self.chooser = choosers[0] if choosers else VCD().decoding
+        self.decoder = replace(contrasts[0], decoding=self.chooser) if contrasts else self.chooser
+
+    def generate(
+        self,
+        lens: Lens,
+        question: Any,
+        *,
+        max_new_tokens: int = 32,
+        capture: Watcher | None = None,
+        **options: Any,
+    ) -> Answer:
+        """`question` and `options` are as for `lens.prompt`."""
+        prompt = lens.prompt(question, defence=self.defences, **options)
+        with lens.editing(self.edits):
+            return lens.generate(
+                prompt, max_new_tokens=max_new_tokens, decoding=self.decoder, capture=capture
+            )
+
+    def baseline(self) -> "Mitigation":
+        """No mitigation, but the same sampler or number of beams, for a fair comparison."""
+        if isinstance(self.chooser, OPERA):
+            return Mitigation(Beams(self.chooser.beams, self.chooser.length_penalty))
+        return Mitigation(self.chooser)
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.methods)) or "Greedy()"
+
+
+def named(specification: str) -> Method:
+    try:
+        name, *pairs = shlex.split(specification) or [""]
+    except ValueError as error:
+        raise HeadwiseError(f"Cannot read {specification!r}: {error}.") from None
+    require_choice("method", name.lower(), METHODS)
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise HeadwiseError(f"Write the options of {name} as name=value, not {pair!r}.")
+        options[key] = text if key in _AS_TEXT else _literal(text)
+    make: Callable[..., Method] = METHODS[name.lower()]
+    make = getattr(make, "from_file", make) if "path" in options else make
+    for key in options:
+        require_choice(f"option of {name}", key, inspect.signature(make).parameters)
+    try:
+        return make(**options)
+    except TypeError as error:
+        raise HeadwiseError(f"Cannot make {name}: {str(error).rpartition('() ')[2]}.") from None
+
+
+def _literal(text: str) -> Any:
+    words = {"true": True, "false": False, "none": None}
+    try:
+        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

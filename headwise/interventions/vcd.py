@@ -1,0 +1,153 @@
+"""Visual contrastive decoding (Leng et al., arXiv 2311.16922)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from headwise.core.continuation import Continuation
+from headwise.core.generation import Greedy
+from headwise.core.lens import Lens, Promptable
+from headwise.core.protocols import Decoder
+from headwise.records.errors import HeadwiseError, require_count, require_number
+from headwise.records.picture import Noise
+from headwise.records.prompt import Prompt
+
+Logits = Float[Tensor, "batch vocab"]
+_NOISE_STEPS = 1000
+_TRACED = ("clean_logit", "contrast_logit", "plain_choice", "plausible")
+
+
+def noise_levels(step: int) -> tuple[float, float]:
+    """The factors on the picture and on the noise, after `step` steps of diffusion."""
+    rates = (
+        1e-5 + (0.005 - 1e-5) * torch.linspace(-6, 6, _NOISE_STEPS, dtype=torch.float64).sigmoid()
+    )
+    kept = float((1 - rates[: step + 1]).prod())
+    return math.sqrt(kept), math.sqrt(1 - kept)
+
+
+def contrasted(clean: Logits, contrast: Logits, alpha: float, beta: float) -> Logits:
+    cutoff = clean.amax(-1, keepdim=True) + (math.log(beta) if beta else -math.inf)
+    return (clean + alpha * (clean - contrast)).masked_fill(clean < cutoff, -torch.inf)
+
+
+@dataclass(frozen=True)
+class VCD(Decoder):
+    """Choose from (1 + alpha)·logits − alpha·(the logits with the picture noised).
+
+    Tokens less than `beta` times as likely as the likeliest are ruled out first. `contrast` is
+    another prompt, or one for each, to use in place of the noised one. `decoding` chooses from the
+    result, greedily by default. Edits apply to both branches unless `edit_contrast` is False.
+    """
+
+    alpha: float = 1.0
+    beta: float = 0.1
+    _: KW_ONLY
+    noise_step: int = 500
+    seed: int = 0
+    contrast: Promptable | Sequence[Promptable] | None = None
+    edit_contrast: bool = True
+    decoding: Decoder = field(default_factory=Greedy)
+
+    def __post_init__(self) -> None:
+        require_number("alpha", self.alpha)
+        require_count("seed", self.seed, least=0)
+        require_count("noise_step", self.noise_step, least=0)
+        if not 0 <= self.beta <= 1 or self.noise_step >= _NOISE_STEPS:
+            raise HeadwiseError("VCD needs beta from 0 to 1, and noise_step from 0 to 999.")
+        if not isinstance(self.decoding, Decoder) or isinstance(self.decoding, VCD):
+            raise HeadwiseError(f"VCD cannot choose its tokens with {self.decoding!r}.")
+
+    def noised(self, prompt: Prompt) -> Prompt:
+        """The prompt of the second branch, which runs like any other."""
+        if not prompt.pictures:
+            raise HeadwiseError(
+                "VCD noises the picture, and this prompt has none. Give the prompt to contrast "
+                "with: VCD(contrast=...)."
+            )
+        seeds = np.random.SeedSequence(self.seed).generate_state(len(prompt.pictures)).tolist()
+        pictures = (
+            replace(picture, noise=Noise(*noise_levels(self.noise_step), seed))
+            for picture, seed in zip(prompt.pictures, seeds, strict=True)
+        )
+        return replace(prompt, pictures=tuple(pictures))
+
+    def decode(self, lens: Lens, start: Continuation, max_new_tokens: int) -> list[Continuation]:
+        prompts = start.batch.prompts
+        if self.contrast is None:
+            others = list(map(self.noised, prompts))
+        else:
+            others = [prompt.without_target() for prompt in lens.as_prompts(self.contrast)]
+            others *= 1 if isinstance(self.contrast, list | tuple) else len(prompts)
+        if len(others) != len(prompts):
+            raise HeadwiseError(
+                f"VCD has {len(others)} contrast prompts for {len(prompts)} prompts."
+            )
+        both = start.beside([replace(other, editable=self.edit_contrast) for other in others])
+        lens.cfg.require_fits(
+            both.start + max_new_tokens - 1, "The contrast prompt with its answer"
+        )
+        log = torch.empty(len(prompts), 0, len(_TRACED))
+        paired = _Paired(**_fields_of(both), settings=self, log=log)
+        return self.decoding.decode(lens, paired, max_new_tokens)
+
+
+def _fields_of(sequences: Continuation) -> dict[str, Any]:
+    return {field.name: getattr(sequences, field.name) for field in fields(Continuation)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Paired(Continuation):
+    """Shows a decoder the first half of the batch. The second half is the contrast's rows."""
+
+    settings: VCD
+    log: Float[Tensor, "batch step traced"]
+
+    @property
+    def size(self) -> int:
+        return self.batch.size // 2
+
+    @cached_property
+    def logits(self) -> Logits:
+        clean, contrast = super().logits.chunk(2)
+        return contrasted(clean, contrast, self.settings.alpha, self.settings.beta)
+
+    def _both(self, rows: Sequence[int]) -> list[int]:
+        return [*rows, *(row + self.size for row in rows)]
+
+    def _logged(self, rows: list[int], ids: Int[Tensor, "batch new"]) -> Tensor:
+        entries = torch.full((*ids.shape, len(_TRACED)), torch.nan)
+        if ids.shape[1] == 1:  # longer stretches are a rollback's, and were chosen before
+            clean, contrast = super().logits.chunk(2)
+            picked = rows, ids[:, 0].to(clean.device)
+            plausible = self.logits.isfinite().sum(1)
+            values = clean[picked], contrast[picked], clean.argmax(1)[rows], plausible[rows]
+            entries[:, 0] = torch.stack([x.float() for x in values], 1).cpu()
+        return torch.cat([self.log[rows], entries], 1)
+
+    def extend(
+        self, ids: Int[Tensor, "batch *new"], rows: Sequence[int] | None = None
+    ) -> Continuation:
+        rows, ids = list(range(self.size) if rows is None else rows), ids.reshape(len(ids), -1)
+        log = self._logged(rows, ids)
+        return self._moved(self._both(rows), torch.cat([ids, ids]), log=log)
+
+    def fork(self, rows: Sequence[int]) -> Continuation:
+        return self._moved(self._both(rows), log=self.log[list(rows)])
+
+    def rewind(self, steps: int) -> Continuation:
+        return replace(super().rewind(steps), log=self.log[:, :steps])  # type: ignore[call-arg]
+
+    def ending(self, row: int, id_: int | None = None) -> Continuation:
+        log = self.log[row] if id_ is None else self._logged([row], torch.tensor([[id_]]))[0]
+        traced = {name: ("token", x.numpy()) for name, x in zip(_TRACED, log.T, strict=True)}
+        plain = Continuation(**_fields_of(super().ending(row, id_)))
+        return plain.with_trace(xr.Dataset(traced, attrs={"VCD": repr(self.settings)}))
