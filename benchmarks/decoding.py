@@ -61,9 +61,8 @@ def main() -> None:
         "OPERA's published passes": partial(published_passes, eager, inputs, options.tokens),
     }
     trace = jobs["OPERA"]().trace
-    print(
-        f"{options.tokens} tokens after {len(prompt)}; OPERA rolls back {int(trace['rollback_to'].count())} times"
-    )
+    print(f"{options.tokens} tokens after {len(prompt)}")
+    print(f"OPERA rolls back {int(trace['rollback_to'].count())} times")
     two, vcd, beams, stock_beams, opera, published = in_turns(
         {name: partial(timed, job) for name, job in jobs.items()}, options.rounds
     ).values()

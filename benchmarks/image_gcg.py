@@ -53,9 +53,8 @@ def main() -> None:
         plain_loop, lens, prompt, options.width, options.batch
     )
     text, picture, plain = in_turns(contenders, options.rounds).values()
-    print(
-        f"The picture costs {picture / text:.2f}x; the step is {plain / picture:.1f}x the plain loop's speed"
-    )
+    print(f"The picture costs {picture / text:.2f}x the text-only step")
+    print(f"The step is {plain / picture:.1f}x as fast as the plain loop")
 
 
 if __name__ == "__main__":

@@ -131,9 +131,9 @@ def generate(
     use: Annotated[
         list[str] | None,
         typer.Option(
-            help='A method with any options, as in "vcd alpha=2"; may be repeated. The names: opera, '
-            "vcd, sample, beams, reallocate, pasta, pai, desink, damp, ablate, scale, knockout, "
-            "goal-prioritization, adashield."
+            help='A method with any options, as in "vcd alpha=2"; may be repeated. The names: '
+            "opera, vcd, sample, beams, reallocate, pasta, pai, desink, damp, ablate, scale, "
+            "knockout, goal-prioritization, adashield."
         ),
     ] = None,
     image: Images = None,

@@ -4,6 +4,7 @@ PyTorch sends float32 products on x86 to MKL, which reaches under half of oneDNN
 processors. These kernels treat weights as constants, so `lens(ids)` does not use them.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +22,10 @@ _LEAST_WEIGHTS = 1 << 16  # below this, oneDNN's cost per call outweighs its spe
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 )
+# oneDNN compiles half a megabyte of code for each new shape, and by default keeps 1,024 in each of
+# two caches. An attack meets new shapes at every step, and compiling one takes a millisecond.
+for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "96")
 
 
 def _product(
