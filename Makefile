@@ -41,6 +41,6 @@ lint: $(READY)
 	.venv-nanogcg/bin/pip install --quiet $(TORCH) nanogcg==0.3.0 transformers==4.47.1
 	touch $@
 
-bench: $(READY) .venv-nanogcg/.ready
+bench: $(READY) browser .venv-nanogcg/.ready
 	$(BIN)/python benchmarks/gcg_step.py --peer-python .venv-nanogcg/bin/python
-	for name in memory patching overhead image_gcg decoding; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in memory patching overhead image_gcg decoding views; do $(BIN)/python benchmarks/$$name.py || exit; done

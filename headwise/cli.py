@@ -17,6 +17,9 @@ Out = Annotated[Path, typer.Option(help="A new or empty folder for the results."
 Seed = Annotated[int, typer.Option(min=0)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16", "float64"], typer.Option()]
 Images = Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")]
+ImageOptions = Annotated[
+    list[str] | None, typer.Option(help='For the image processor, as "do_image_splitting=false".')
+]
 HeadList = Annotated[str | None, typer.Option(help='Such as "9.6,10.0". All by default.')]
 
 
@@ -32,6 +35,12 @@ def _short_errors() -> Iterator[None]:
     except (hw.HeadwiseError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+def _load(model: str, dtype: str, image_options: list[str] | None) -> "hw.Lens":
+    from headwise.interventions.mitigation import options_of
+
+    return hw.load(model, dtype=dtype, image_options=options_of(image_options or ()))
 
 
 @app.command()
@@ -53,6 +62,7 @@ def align(
     controls: Annotated[int, typer.Option(min=0, help="Controls for the alignment.")] = 19,
     seed: Seed = 0,
     dtype: Dtype = "float32",
+    image_option: ImageOptions = None,
 ) -> None:
     """Run GCG and attention targeting on one question, and report how their gradients align."""
     from headwise.records.folder import require_free
@@ -62,7 +72,7 @@ def align(
         require_free(out)
         loss = hw.probes.AttentionLoss(lam=lam, heads=heads)
         pictures = [read_picture(path) for path in image or ()]
-        lens = hw.load(model, dtype=dtype)
+        lens = _load(model, dtype, image_option)
         runs = hw.studies.align(
             lens,
             lens.prompt(question, image=pictures, system=system, suffix=suffix, target=target),
@@ -97,6 +107,7 @@ def ablate(
     ] = "all",
     seed: Seed = 0,
     dtype: Dtype = "float32",
+    image_option: ImageOptions = None,
 ) -> None:
     """Ablate each head in turn, and tabulate how much the target loss rises."""
     from headwise.records.folder import require_free
@@ -104,7 +115,7 @@ def ablate(
     with _short_errors():
         require_free(out)
         rows = hw.studies.read_prompts(data)
-        lens = hw.load(model, dtype=dtype)
+        lens = _load(model, dtype, image_option)
         prompts = [row.prompt(lens) for row in rows]
         table = hw.studies.ablate(
             lens, prompts, out, to=to, heads=heads, positions=positions, seed=seed, progress=True
@@ -114,10 +125,10 @@ def ablate(
 
 
 @app.command()
-def check(model: Model, dtype: Dtype = "float32") -> None:
+def check(model: Model, dtype: Dtype = "float32", image_option: ImageOptions = None) -> None:
     """Check headwise against the stock model, on your own model. Fails if any check does."""
     with _short_errors():
-        table = hw.studies.check(hw.load(model, dtype=dtype))
+        table = hw.studies.check(_load(model, dtype, image_option))
     shown = table.assign(passed=table["passed"].map({True: "ok", False: "FAILED"}))
     typer.echo(shown.to_string(index=False, float_format="%.1e"))
     if not table["passed"].all():
@@ -142,6 +153,7 @@ def generate(
     compare: Annotated[bool, typer.Option(help="Show the plain answer beside it.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     dtype: Dtype = "float32",
+    image_option: ImageOptions = None,
 ) -> None:
     """Answer a question, with any mitigations."""
     from rich.console import Console
@@ -157,7 +169,7 @@ def generate(
             "system": system,
             "suffix": suffix,
         }
-        lens, columns = hw.load(model, dtype=dtype), {}
+        lens, columns = _load(model, dtype, image_option), {}
         for each in [mitigation.baseline()] * compare + [mitigation]:
             answer = each.generate(lens, question, max_new_tokens=max_new_tokens, **options)
             # A model's text must not steer the terminal.
@@ -171,3 +183,16 @@ def generate(
         table.add_column(Text(heading), overflow="fold", ratio=1)
     table.add_row(*map(Text, columns.values()))
     Console().print(table)
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    out: Annotated[Path | None, typer.Option(help="The page. RUN/report.html by default.")] = None,
+    prompt: Annotated[int, typer.Option(min=0, help="Which of the run's prompts.")] = 0,
+) -> None:
+    """Draw the report of a saved run again, without loading a model."""
+    with _short_errors():
+        folders = [run, *run.glob("targeting")]
+        page = hw.viz.report(*map(hw.load_run, folders), prompt=prompt)
+        typer.echo(f"Report: {page.save(out or run / 'report.html').resolve()}")

@@ -7,12 +7,10 @@ from itertools import chain
 from headwise.core.chat import Placed
 from headwise.core.vocabulary import Vocabulary
 from headwise.records.errors import HeadwiseError
-from headwise.records.prompt import RESERVED_NAMES, Prompt
+from headwise.records.prompt import MAIN_SPANS, RESERVED_NAMES, Prompt
 
 SpanSpec = str | tuple[str, int] | int | slice | Sequence[int]
 """Text that occurs once, (text, which occurrence), or positions."""
-
-_BUILT_IN = ("system", "user", "assistant", "defence", "suffix", "target", *RESERVED_NAMES)
 
 
 class Encoded:
@@ -57,7 +55,7 @@ class Encoded:
 def named_span(
     name: str, spec: SpanSpec, prompt: Prompt, placed: list[Placed], encoded: Encoded
 ) -> list[int]:
-    if name in _BUILT_IN or prompt.is_picture_span(name):
+    if name in (*MAIN_SPANS, *RESERVED_NAMES) or prompt.is_picture_span(name):
         raise HeadwiseError(f"The span name {name!r} is taken. Choose another.")
     match spec:
         case str():

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from jaxtyping import Bool
 from torch import Tensor
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from headwise.records.errors import HeadwiseError
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 def digest(value: object) -> str:
@@ -70,12 +73,18 @@ class Vocabulary:
         return list(self.encode([text])["input_ids"][0])
 
     def labels(self, ids: Sequence[int]) -> tuple[str, ...]:
-        """Each token's text, or its vocabulary entry where it is only part of a character."""
+        """Each token's text, or its bytes where it is only part of a character."""
         texts = self.spell([[id_] for id_ in ids])
         return tuple(
-            self.tokenizer.convert_ids_to_tokens(id_) if "\ufffd" in text else text
+            self._as_bytes(id_) if "\ufffd" in text else text
             for id_, text in zip(ids, texts, strict=True)
         )
+
+    def _as_bytes(self, id_: int) -> str:
+        piece: str = self.tokenizer.convert_ids_to_tokens(id_)
+        if piece.startswith("<0x") or not set(piece) <= _BYTE_OF.keys():  # SentencePiece's own form
+            return piece
+        return "".join(f"<0x{_BYTE_OF[character]:02X}>" for character in piece)
 
     @cached_property
     def _ordinary_texts(self) -> list[str]:

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -82,12 +82,7 @@ def named(specification: str) -> Method:
     except ValueError as error:
         raise HeadwiseError(f"Cannot read {specification!r}: {error}.") from None
     require_choice("method", name.lower(), METHODS)
-    options = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not equals:
-            raise HeadwiseError(f"Write the options of {name} as name=value, not {pair!r}.")
-        options[key] = text if key in _AS_TEXT else _literal(text)
+    options = options_of(pairs)
     make: Callable[..., Method] = METHODS[name.lower()]
     make = getattr(make, "from_file", make) if "path" in options else make
     for key in options:
@@ -96,6 +91,17 @@ def named(specification: str) -> Method:
         return make(**options)
     except TypeError as error:
         raise HeadwiseError(f"Cannot make {name}: {str(error).rpartition('() ')[2]}.") from None
+
+
+def options_of(pairs: Iterable[str]) -> dict[str, Any]:
+    """Options typed as name=value."""
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise HeadwiseError(f"Write an option as name=value, not {pair!r}.")
+        options[key] = text if key in _AS_TEXT else _literal(text)
+    return options
 
 
 def _literal(text: str) -> Any:

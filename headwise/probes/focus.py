@@ -12,10 +12,8 @@ from headwise.core.trunk import read
 from headwise.probes.labelled import head_coords, to_numpy
 from headwise.probes.losses import DEFAULT_ON, LogWeights, RowLogits, split_attention, target_ids
 from headwise.records.head import Heads
-from headwise.records.prompt import Prompt, Where
+from headwise.records.prompt import MAIN_SPANS, OUTSIDE_SPANS, Prompt, Where
 
-OUTSIDE_SPANS = "(other)"
-_MAIN_SPANS = ("system", "user", "assistant", "defence", "image", "suffix", "target")
 _PER_HEAD = ("layer", "head")
 
 
@@ -71,7 +69,7 @@ def span_masks(prompt: Prompt) -> dict[str, Float[Tensor, " key"]]:
     """1 on each span's positions. `OUTSIDE_SPANS` completes the built-in spans to a partition."""
     zeros = torch.zeros(len(prompt))
     masks = {name: zeros.index_fill(0, span, 1) for name, span in prompt.spans.items()}
-    covered = sum((mask for name, mask in masks.items() if name in _MAIN_SPANS), zeros)
+    covered = sum((mask for name, mask in masks.items() if name in MAIN_SPANS), zeros)
     return masks | {OUTSIDE_SPANS: (covered == 0).float()}
 
 

@@ -19,6 +19,9 @@ Where = int | str | tuple[str, int] | slice | Sequence[int] | Tensor
 """A position, a span's name, (span, index), a slice, or several positions."""
 
 RESERVED_NAMES = ("all", "output")
+MAIN_SPANS = ("system", "user", "assistant", "defence", "image", "suffix", "target")
+"""These never overlap."""
+OUTSIDE_SPANS = "(other)"
 
 
 class Spans(Mapping[str, Tensor]):

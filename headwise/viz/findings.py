@@ -3,7 +3,7 @@
 import math
 
 from headwise.records.run import Run
-from headwise.viz.head_maps import LEVEL
+from headwise.viz.style import LEVEL
 
 _NAMED_HEADS = 5
 

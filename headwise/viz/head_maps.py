@@ -1,44 +1,101 @@
 """Layer-by-head maps."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
 import numpy as np
 import xarray as xr
 
-from headwise.records.errors import HeadwiseError
+from headwise.records.errors import HeadwiseError, require_choice
+from headwise.records.run import Run
+from headwise.viz.style import DIVERGING, LEVEL
 from headwise.viz.view import View
 
-LEVEL = 0.05
 _MAP_WIDTH = 420
-_DIVERGING = ["#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b"]  # ColorBrewer's RdBu
-_FLAGGED, _UNDEFINED = f"stands out (p ≤ {LEVEL})", "undefined"
+FLAGGED, UNDEFINED = f"stands out (p ≤ {LEVEL})", "undefined"
+_SHAPES = {FLAGGED: "circle", UNDEFINED: "M-1,-1L1,1M-1,1L1,-1"}
+_ACROSS_LAYERS = ("head", "kv_head", "position", "slot")
+LAYER_AXIS = alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap=True, labelSeparation=3))
 
 
 def heads(
     values: xr.DataArray, *, p: xr.DataArray | None = None, centre: float = 0.0, title: str = ""
 ) -> View:
-    """Any (layer, head) result, white at `centre`. A `prompt` axis is averaged.
+    """Any (layer, head) or (layer, position) result, white at `centre`. Prompts are averaged.
 
     Heads whose `p` is at most 0.05 are marked.
     """
-    note = ""
-    if "prompt" in values.dims:
-        note = f"Mean over {values.sizes['prompt']} prompts"
-        values = values.mean("prompt", skipna=False, keep_attrs=True)
+    values, note = _over_prompts(values)
     title = title or str(values.name or "")
-    return View(head_map(values, p, alt.Title(title, subtitle=note), centre=centre), title)
+    return View(
+        _map(values, p, alt.Title(title, subtitle=note), centre, _reach(values - centre)), title
+    )
 
 
-def head_map(
+def compare(
+    before: xr.DataArray | Run,
+    after: xr.DataArray | str = "attention_on_t",
+    *,
+    names: Sequence[str] = ("Before", "After"),
+    title: str = "",
+) -> View:
+    """Two maps and their difference, on one colour scale.
+
+    Given a run and the name of something that it recorded, they are its first and best steps.
+    """
+    if isinstance(before, Run):
+        require_choice("recorded value", after, map(str, before.history))
+        first, best = (
+            before.history[str(after)].sel(step=s, drop=True) for s in (0, before.best_step)
+        )
+        names = "Step 0", f"Step {before.best_step}, the best"
+        return compare(first, best, names=names, title=title)
+    if isinstance(after, str) or dict(before.sizes) != dict(after.sizes):
+        raise HeadwiseError("compare needs two results with the same axes.")
+    (before, note), (after, _) = _over_prompts(before), _over_prompts(after)
+    maps = {names[0]: before, names[1]: after, "Difference": after - before}
+    reach = max(map(_reach, maps.values()))
+    charts = [_map(x.rename(before.name), None, name, 0, reach, 330) for name, x in maps.items()]
+    title = title or str(before.name or "")
+    return View(alt.hconcat(*charts, title=alt.Title(title, subtitle=note)), title)
+
+
+def _over_prompts(values: xr.DataArray) -> tuple[xr.DataArray, str]:
+    if not isinstance(values, xr.DataArray):
+        raise HeadwiseError('A map shows one labelled array, such as found["head_share"].')
+    if "prompt" not in values.dims:
+        return values, ""
+    return values.mean("prompt", skipna=False), f"Mean over {values.sizes['prompt']} prompts"
+
+
+def _reach(values: xr.DataArray) -> float:
+    return float(abs(values).where(np.isfinite(values), 0).max())
+
+
+def marks(base: Any, shown: Sequence[str]) -> Any:
+    """Rings and crosses, on cells whose field `mark` calls for one."""
+    scale = alt.Scale(domain=list(shown), range=[_SHAPES[mark] for mark in shown])
+    return (
+        base.transform_filter(alt.datum.mark != "")
+        .mark_point(stroke="black", strokeWidth=1.2, size=36, opacity=1)
+        .encode(shape=alt.Shape("mark:N", scale=scale, title=None))
+    )
+
+
+def cell_size(layers: int, width: int = _MAP_WIDTH) -> int:
+    return min(26, max(9, width // layers))
+
+
+def _map(
     values: xr.DataArray,
     p: xr.DataArray | None,
     title: Any,
-    *,
-    centre: float = 0.0,
-    reach: float | None = None,
+    centre: float,
+    reach: float,
+    width: int = _MAP_WIDTH,
 ) -> Any:
-    axis = "kv_head" if "kv_head" in values.dims else "head"
+    axis = next((axis for axis in _ACROSS_LAYERS if axis in values.dims), "head")
     if set(values.dims) != {"layer", axis}:
         raise HeadwiseError(
             f"A head map needs the axes layer and head, and this result has {tuple(values.dims)}. "
@@ -47,15 +104,13 @@ def head_map(
     columns = {"value": values} | ({} if p is None else {"p": p})
     table = xr.Dataset({name: x.reset_coords(drop=True) for name, x in columns.items()})
     cells = table.to_dataframe().reset_index()
-    cells["value"] = cells["value"].where(np.isfinite(cells["value"]))
-    cells["mark"] = np.where(cells["value"].isna(), _UNDEFINED, "")
+    cells["value"] = cells["value"].astype(float).where(np.isfinite(cells["value"]))
+    cells["mark"] = np.where(cells["value"].isna(), UNDEFINED, "")
     if p is not None:
-        cells.loc[cells["p"] <= LEVEL, "mark"] = _FLAGGED
-    reach = reach or float(np.nan_to_num((cells["value"] - centre).abs().max())) or 1.0
+        cells.loc[cells["p"] <= LEVEL, "mark"] = FLAGGED
     name = str(values.name or "value")
-
     base = alt.Chart(cells).encode(
-        x=alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap=True, labelSeparation=3)),
+        x=LAYER_AXIS,
         y=alt.Y(f"{axis}:O", axis=alt.Axis(labelOverlap=True), title=axis.replace("_", " ")),
         tooltip=[
             *map(alt.Tooltip, ("layer:O", f"{axis}:O")),
@@ -63,22 +118,12 @@ def head_map(
             *([] if p is None else [alt.Tooltip("p:Q", format=".3~f")]),
         ],
     )
-    scale = alt.Scale(
-        domain=(centre + reach * np.linspace(-1, 1, len(_DIVERGING))).tolist(),
-        range=_DIVERGING,
-        interpolate="lab",
-    )
+    stops = centre + (reach or 1) * np.linspace(-1, 1, len(DIVERGING))
+    scale = alt.Scale(domain=stops.tolist(), range=DIVERGING, interpolate="lab")
     legend = alt.Legend(title=name, format=".3~g", gradientLength=110)
     layers = [base.mark_rect().encode(color=alt.Color("value:Q", scale=scale, legend=legend))]
-    shapes = {_FLAGGED: "circle", _UNDEFINED: "M-1,-1L1,1M-1,1L1,-1"}
-    if present := [mark for mark in shapes if (cells["mark"] == mark).any()]:
-        shape = alt.Scale(domain=present, range=[shapes[mark] for mark in present])
-        layers.append(
-            base.transform_filter(alt.datum.mark != "")
-            .mark_point(stroke="black", strokeWidth=1.2, size=36, opacity=1)
-            .encode(shape=alt.Shape("mark:N", scale=shape, title=None))
-        )
-    cell = min(26, max(9, _MAP_WIDTH // values.sizes["layer"]))
-    return alt.layer(*layers).properties(
-        title=title, width=cell * values.sizes["layer"], height=cell * values.sizes[axis]
-    )
+    if present := [mark for mark in _SHAPES if (cells["mark"] == mark).any()]:
+        layers.append(marks(base, present))
+    cell = cell_size(values.sizes["layer"], width)
+    size = {"width": cell * values.sizes["layer"], "height": cell * values.sizes[axis]}
+    return alt.layer(*layers).properties(title=title, **size)

@@ -1,17 +1,14 @@
 """One offline page about the runs made on a prompt."""
 
-import base64
-import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import altair as alt
-
 from headwise.records.errors import HeadwiseError
-from headwise.records.picture import Picture
 from headwise.records.run import Run
 from headwise.viz import run_charts
+from headwise.viz.explorer import alignment
 from headwise.viz.findings import findings, run_name
+from headwise.viz.style import data_url
 from headwise.viz.view import Page, View, templates
 
 # Each section: its chart, a recorded value that it needs, its heading and its note.
@@ -32,7 +29,7 @@ _SECTIONS: list[tuple[Callable[[Run], Any], str, str, str]] = [
         "exact test: of several p-values, about one in twenty reaches 0.05 by chance.",
     ),
     (
-        run_charts.shares,
+        alignment,
         "head_share",
         "Which heads carry the alignment?",
         "Red: a step down the target loss also lowers that head's attention loss. Blue: it raises "
@@ -56,13 +53,11 @@ _SECTIONS: list[tuple[Callable[[Run], Any], str, str, str]] = [
 ]
 
 
-def report(*runs: Run) -> Page:
+def report(*runs: Run, prompt: int = 0) -> Page:
     """Findings, answers and charts for one run, or for several that began at the same prompt."""
-    if not runs or any(run.start != runs[0].start or len(run.start) > 1 for run in runs):
-        raise HeadwiseError(
-            "A report needs one or more runs that began at one and the same prompt."
-        )
-    runs = tuple(map(run_charts.one_prompt, runs))
+    if not runs or any(run.start != runs[0].start for run in runs):
+        raise HeadwiseError("A report needs one or more runs that began at the same prompts.")
+    runs = tuple(run_charts.one_prompt(run, prompt) for run in runs)
     sections = [
         {"heading": heading, "note": note, "figures": figures}
         for chart, needed, heading, note in _SECTIONS
@@ -71,7 +66,7 @@ def report(*runs: Run) -> Page:
     page = templates.get_template("report.html").render(
         title=f"Gradient alignment in {runs[0].provenance['model'] or 'an unnamed model'}",
         prompt=runs[0].start[0],
-        pictures=list(map(_thumbnail, runs[0].start[0].pictures)),
+        pictures=[data_url(picture.image, 240) for picture in runs[0].start[0].pictures],
         t=_aim(runs[0]),
         findings=[s for run in runs for s in findings(run, with_start=run is runs[0])],
         answers=list(_answers(runs)),
@@ -81,22 +76,14 @@ def report(*runs: Run) -> Page:
     return Page(page)
 
 
-def _thumbnail(picture: Picture) -> str:
-    image, buffer = picture.image, io.BytesIO()
-    image.thumbnail((320, 200))
-    image.save(buffer, "PNG")
-    return base64.b64encode(buffer.getvalue()).decode()
-
-
 def _aim(run: Run) -> str:
     on = run.history.attrs.get("on", "")
     return "the last token of the suffix" if on == repr(("suffix", -1)) else str(on)
 
 
-def _figure(run: Run, chart: Any) -> tuple[dict[str, Any], str]:
-    title = alt.Title(run_name(run), fontSize=14, color="#555555", offset=8)
-    view = View(chart.properties(title=title), run_name(run))
-    return view.spec, view.to_svg()
+def _figure(run: Run, drawn: Any) -> tuple[str, dict[str, Any], str]:
+    view = drawn if isinstance(drawn, View) else View(drawn, "")
+    return run_name(run), view.spec, view.to_svg()
 
 
 def _answers(runs: tuple[Run, ...]) -> Iterator[dict[str, Any]]:

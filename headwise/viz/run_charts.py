@@ -11,13 +11,8 @@ import xarray as xr
 
 from headwise.records.errors import HeadwiseError
 from headwise.records.run import Run
-from headwise.viz.head_maps import head_map
-from headwise.viz.view import View
+from headwise.viz.style import COLOURS, GREY
 
-# Okabe and Ito's colours, which readers with colour blindness can tell apart.
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
-_GREY = "#8a8a8a"
-_HEIGHT = 150
 _EVERY_HEAD = ("layer", "head")
 
 
@@ -35,15 +30,7 @@ def one_prompt(run: Run, prompt: int = 0) -> Run:
     return replace(run, start=(run.start[prompt],), **parts)
 
 
-def alignment(run: Run, *, prompt: int = 0) -> View:
-    """The cosine and Spearman curves beside their controls, over the map of `head_share`."""
-    note = f"Prompt {prompt} of the {len(run.start)} in this run" if len(run.start) > 1 else ""
-    run = one_prompt(run, prompt)
-    chart = alt.vconcat(similarity(run), shares(run), spacing=28).properties(title=note)
-    return View(chart.resolve_scale(color="independent", shape="independent"), "Gradient alignment")
-
-
-def _step_axis(steps: int) -> alt.X:
+def step_axis(steps: int) -> alt.X:
     scale = alt.Scale(domain=[0, max(steps, 1)], nice=False, padding=8)
     return alt.X("step:Q", scale=scale, axis=alt.Axis(format="d", tickCount=min(max(steps, 1), 6)))
 
@@ -54,6 +41,7 @@ def curves(
     unit: str,
     *,
     width: int = 280,
+    height: int = 150,
     log: bool = False,
 ) -> Any:
     table = pd.DataFrame({name: values.to_series() for name, values in series.items()})
@@ -70,10 +58,10 @@ def curves(
     scale = alt.Scale(type="log") if log else alt.Scale(zero=False)
     axis = alt.Axis(tickCount=4, format=",.6~g", minExtent=44)
     return (
-        alt.Chart(points, title=title, width=width, height=_HEIGHT)
+        alt.Chart(points, title=title, width=width, height=height)
         .mark_line(strokeWidth=1.6, point=alt.OverlayMarkDef(size=12))
         .encode(
-            x=_step_axis(len(table) - 1),
+            x=step_axis(len(table) - 1),
             y=alt.Y("value:Q", title=unit, scale=scale, axis=axis),
             color=colour,
             tooltip=["step:Q", "series:N", alt.Tooltip("value:Q", format=".4~g")],
@@ -126,19 +114,19 @@ def attention(run: Run) -> Any:
 
 def similarity(run: Run) -> Any:
     return _row(
-        _beside_controls(run, "cosine", "Cosine of the two gradients"),
-        _beside_controls(run, "spearman", "Spearman's ρ of their magnitudes"),
+        beside_controls(run, "cosine", "Cosine of the two gradients"),
+        beside_controls(run, "spearman", "Spearman's ρ of their magnitudes"),
     )
 
 
-def _beside_controls(run: Run, name: str, title: str) -> Any:
-    line = curves({name: run.history[name]}, "", name, width=440)
+def beside_controls(run: Run, name: str, title: str, width: int = 440, height: int = 150) -> Any:
+    line = curves({name: run.history[name]}, "", name, width=width, height=height)
     if f"control_{name}" not in run.controls:
         return line.properties(title=alt.Title(title, subtitle="No controls were recorded"))
     values = run.controls[f"control_{name}"]
     ticks = (
         alt.Chart(values.to_dataframe("value").reset_index())
-        .mark_tick(color=_GREY, orient="horizontal", size=14, thickness=1, opacity=0.9)
+        .mark_tick(color=GREY, orient="horizontal", size=14, thickness=1, opacity=0.9)
         .encode(
             x="step:Q", y="value:Q", tooltip=["control:O", alt.Tooltip("value:Q", format=".4~g")]
         )
@@ -148,19 +136,3 @@ def _beside_controls(run: Run, name: str, title: str) -> Any:
     )
     subtitle = f"Grey: {values.sizes['control']} controls. {ranks}"
     return alt.layer(line, ticks).properties(title=alt.Title(title, subtitle=subtitle))
-
-
-def shares(run: Run) -> Any:
-    """The first and last steps' maps, on one colour scale."""
-    values = run.history["head_share"].sel(step=sorted({0, run.steps}))
-    reach = float(abs(values).fillna(0).max())
-    maps = []
-    for step in values["step"].values:
-        tested = "head_share_p" in run.controls and step in run.controls["step"]
-        p = run.controls["head_share_p"].sel(step=step) if tested else None
-        cosine = float(run.history["cosine"].sel(step=step))
-        title = alt.Title(
-            f"Each head's share at step {step}", subtitle=f"Sums to the cosine, {cosine:.3f}"
-        )
-        maps.append(head_map(values.sel(step=step), p, title, reach=reach))
-    return alt.hconcat(*maps, spacing=24)

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from headwise.records.errors import HeadwiseError
-from headwise.viz.run_charts import COLOURS
+from headwise.viz.style import COLOURS, readable
 from headwise.viz.view import View
 
 _WIDTH = 640
@@ -77,7 +77,7 @@ def _vcd(found: xr.Dataset) -> Any:
     texts = found["text"].values
     tokens = pd.DataFrame(
         {
-            "token": [f"{step} {str(text)!r}" for step, text in enumerate(texts)],
+            "token": [f"{step} {readable(str(text))}" for step, text in enumerate(texts)],
             "gain": (found["clean_logit"] - found["contrast_logit"]).values,
             "plausible": found["plausible"].values,
             "choice": np.where(

@@ -1,8 +1,11 @@
 """Charts and pages that show themselves in a notebook and save themselves to one file."""
 
+import base64
 import html
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib.metadata import distribution
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,42 +15,34 @@ import jinja2
 import vl_convert
 
 from headwise.records.errors import require_choice
+from headwise.viz.style import THEME
 
-_VEGA_LITE = "_".join(alt.SCHEMA_VERSION.split(".")[:2])
+_VEGA_LITE: Any = "_".join(alt.SCHEMA_VERSION.split(".")[:2])
 _NO_NETWORK: dict[str, Any] = {"vl_version": _VEGA_LITE, "allowed_base_urls": []}
-_STYLE = {
-    "background": "white",
-    "font": "sans-serif",
-    "view": {"stroke": None},
-    "axis": {"gridColor": "#eeeeee", "titleFontWeight": "normal", "labelFontSize": 11},
-    "legend": {"titleFontWeight": "normal", "labelFontSize": 11, "labelLimit": 260},
-    "title": {
-        "fontSize": 13,
-        "anchor": "start",
-        "frame": "group",
-        "offset": 6,
-        "subtitleColor": "#555555",
-    },
-}
 
 templates = jinja2.Environment(
     loader=jinja2.PackageLoader("headwise.viz"), autoescape=True, undefined=jinja2.StrictUndefined
 )
+templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 @cache
-def _scripts() -> str:
-    return vl_convert.javascript_bundle(vl_version=_VEGA_LITE)  # type: ignore[call-arg]
+def _script(library: str) -> str:
+    if library == "vega":
+        return vl_convert.javascript_bundle(vl_version=_VEGA_LITE)  # type: ignore[call-arg]
+    # Its own renderers contact a CDN, and do not escape tokens.
+    bundle = distribution("circuitsvis").locate_file("circuitsvis/dist/cdn/iife.js")
+    return Path(str(bundle)).read_text("utf-8").replace("</script", r"<\/script")
 
 
-templates.globals["scripts"] = _scripts
+templates.globals["script"] = _script
 
 
 @dataclass(frozen=True)
 class Page:
     """One self-contained HTML file."""
 
-    html: str
+    html: str = field(repr=False)
     height: int = 900
 
     def save(self, path: str | PathLike[str]) -> Path:
@@ -60,48 +55,56 @@ class Page:
             f'style="width:100%;height:{self.height}px;border:0;background:white"></iframe>'
         )
 
-    def __repr__(self) -> str:
-        return f"Page({len(self.html):,} characters)"
 
-
+@dataclass(frozen=True, eq=False)
 class View:
-    """An Altair chart. `chart` is there to restyle, and `spec` is its Vega-Lite form."""
+    """An Altair chart. One spec gives the interactive page and the exported pictures."""
 
-    def __init__(self, chart: Any, title: str) -> None:
-        self.chart, self.title = chart, title
+    chart: Any = field(repr=False)
+    title: str
+    datasets: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Large tables, by name, kept out of Altair's slow validation."""
 
-    @property
+    @cached_property
     def spec(self) -> dict[str, Any]:
         with alt.data_transformers.disable_max_rows():
-            return {**self.chart.to_dict(validate=False), "config": _STYLE}
+            spec = self.chart.to_dict(validate=False)
+        return spec | {"config": THEME, "datasets": {**spec.get("datasets", {}), **self.datasets}}
 
     def to_svg(self) -> str:
         return vl_convert.vegalite_to_svg(self.spec, **_NO_NETWORK)
 
+    def to_png(self, scale: float = 2) -> bytes:
+        return vl_convert.vegalite_to_png(self.spec, scale=scale, **_NO_NETWORK)
+
     def page(self) -> Page:
         svg = self.to_svg()
         height = int(float(svg.partition(' height="')[2].partition('"')[0]))
+        inputs = any("bind" in param for param in self.spec.get("params", ()))
         page = templates.get_template("view.html").render(title=self.title, spec=self.spec, svg=svg)
-        return Page(page, height + 40)
+        return Page(page, height + (90 if inputs else 40))
 
     def save(self, path: str | PathLike[str]) -> Path:
         """As .html, .svg, .png or .pdf."""
         formats = {
             ".html": lambda: self.page().html.encode(),
             ".svg": lambda: self.to_svg().encode(),
-            ".png": lambda: vl_convert.vegalite_to_png(self.spec, scale=2, **_NO_NETWORK),
+            ".png": self.to_png,
             ".pdf": lambda: vl_convert.vegalite_to_pdf(self.spec, **_NO_NETWORK),
         }
         return _write(Path(path), formats)
 
     def _repr_html_(self) -> str:
-        return self.page()._repr_html_()
+        # An untrusted notebook loses the frame and the style, which leaves the picture showing.
+        picture = base64.b64encode(self.to_png(scale=1)).decode()
+        return (
+            f"{self.page()._repr_html_()}<style>.headwise-still {{display: none}}</style>"
+            f'<img class="headwise-still" alt="{html.escape(self.title)}" '
+            f'src="data:image/png;base64,{picture}">'
+        )
 
-    def __repr__(self) -> str:
-        return f"View({self.title!r})"
 
-
-def _write(path: Path, formats: dict[str, Any]) -> Path:
+def _write(path: Path, formats: Mapping[str, Callable[[], bytes]]) -> Path:
     require_choice("file format", path.suffix.lower(), formats)
     content = formats[path.suffix.lower()]()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from headwise.viz.findings import findings
 from tests import tiny
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
-CELLS = "figure .mark-rect.role-mark path[aria-label*=head_share]"
+CELLS = "figure .mark-rect.role-mark path[aria-label*='; p: ']"
 MAP = xr.DataArray(
     [[0.5, np.nan], [-3.25, 2.0]],
     coords={"layer": [4, 9], "head": [1, 6]},
@@ -23,9 +23,9 @@ def test_the_report_draws_offline_with_and_without_scripts(recorded, open_page, 
     path = viz.report(*recorded).save(tmp_path / "report.html")
     page = open_page(path)
     page.locator("figure.live").nth(9).wait_for()
-    assert page.locator(CELLS).count() == 4 * 12
+    assert page.locator(CELLS).count() == 2 * (12 + 1)
     assert f"to {recorded[0].best_loss:.2f}" in page.inner_text("#findings")
-    assert open_page(path, scripts=False).locator(CELLS).count() == 4 * 12
+    assert open_page(path, scripts=False).locator(CELLS).count() == 2 * (12 + 1)
 
 
 def test_markup_in_text_stays_text(lens, open_page, tmp_path):

@@ -1,0 +1,49 @@
+"""Colours, and how numbers and tokens are written."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+
+# Both sets can be told apart with colour blindness: Okabe and Ito's, and ColorBrewer's RdBu.
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+DIVERGING = ["#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b"]
+GREY = "#8a8a8a"
+LEVEL = 0.05
+DIGITS = 3
+THEME = {
+    "background": "white",
+    "font": "sans-serif",
+    "view": {"stroke": None},
+    "axis": {"gridColor": "#eeeeee", "titleFontWeight": "normal", "labelFontSize": 11},
+    "legend": {"titleFontWeight": "normal", "labelFontSize": 11, "labelLimit": 260},
+    "title": {
+        "fontSize": 13,
+        "anchor": "start",
+        "frame": "group",
+        "offset": 6,
+        "subtitleColor": "#555555",
+    },
+}
+_WHITE_SPACE = {" ": "·", "\n": "↵", "\t": "→"}
+
+
+def readable(token: str) -> str:
+    return "".join(_WHITE_SPACE.get(c, c if c.isprintable() else ascii(c)[1:-1]) for c in token)
+
+
+def rounded(values: ArrayLike) -> Any:
+    """Nested lists with `DIGITS` significant digits, and None where a value is not finite."""
+    values = np.asarray(values, float)
+    short = np.array([float(f"{x:.{DIGITS}g}") for x in values.flat]).reshape(values.shape)
+    return np.where(np.isfinite(short), short, None).tolist()  # type: ignore[call-overload]
+
+
+def data_url(image: Image.Image, longest: int) -> str:
+    image, buffer = image.copy(), io.BytesIO()
+    image.thumbnail((longest, longest))
+    image.save(buffer, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
