@@ -101,10 +101,19 @@ class Continuation:
         return any(tuple(tail[-len(stop) :]) == stop for stop in self.stops)
 
     def extend(
-        self, ids: Int[Tensor, "batch *new"], rows: Sequence[int] | None = None
+        self, ids: Int[Tensor, " batch"], rows: Sequence[int] | None = None
     ) -> "Continuation":
         """Append to each row, or to each of `rows`, which may repeat and reorder them."""
-        return self._moved(rows, ids.reshape(len(ids), -1))
+        return self._moved(rows, ids[:, None])
+
+    @property
+    def history(self) -> Any:
+        """What `resumed` needs of these sequences beside their ids. It holds no keys or values."""
+        return None
+
+    def resumed(self, generated: Int[Tensor, "batch step"], history: Any) -> "Continuation":
+        """From a single row with nothing generated: the sequences that once had these tokens."""
+        return self._moved([0] * len(generated), generated)
 
     def fork(self, rows: Sequence[int]) -> "Continuation":
         return self._moved(rows)

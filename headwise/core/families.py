@@ -83,7 +83,7 @@ VISION_FAMILIES: dict[str, tuple[str, type[Vision]]] = {
     "llava": ("model.language_model", vision.Llava),
     "llava_next": ("model.language_model", vision.LlavaNext),
     "idefics3": ("model.text_model", vision.Idefics3),
-    "smolvlm": ("model.text_model", vision.Idefics3),
+    "smolvlm": ("model.text_model", vision.SmolVLM),
     "gemma3": ("model.language_model", vision.Gemma3),
     "qwen2_5_vl": ("model.language_model", vision.Qwen25VL),
     "minigpt4": ("language_model.model", QueryTokens),

@@ -12,18 +12,15 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoProcessor,
     AutoTokenizer,
-    Qwen2VLImageProcessorPil,
 )
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from headwise.core.families import family_of
 from headwise.core.lens import Lens
-from headwise.core.vision.families import Qwen25VL
 from headwise.core.vision.minigpt4 import assemble
 from headwise.core.vocabulary import digest
-from headwise.records.errors import HeadwiseError, require_choice
+from headwise.records.errors import HeadwiseError
 
 _LIBRARIES = ("headwise", "torch", "transformers", "tokenizers", "transformer-lens", "xarray")
 _HUB_OPTIONS = (
@@ -61,10 +58,8 @@ def load(
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise HeadwiseError(f"Could not load the model {name!r}: {reason}") from error
-    for setting, value in (image_options or {}).items():
-        processor = lens.engine.vision.image_processor
-        require_choice("image option", setting, processor.to_dict())
-        setattr(processor, setting, getattr(type(processor)(**{setting: value}), setting))
+    if image_options:
+        lens.engine.vision.configure(image_options)
     return lens
 
 
@@ -74,14 +69,13 @@ def _loaded(name: str, options: dict[str, Any]) -> Lens:
     commit = extract_commit_hash(cached_file(name, "config.json", **hub), None)
     if commit:
         hub["revision"] = options["revision"] = commit
-    vision = family_of(
-        AutoConfig.from_pretrained(name, **hub)
-    ).vision  # before any weights are fetched
-    in_parts = vision is Qwen25VL
-    processor = (AutoProcessor if vision and not in_parts else AutoTokenizer).from_pretrained(
-        name, **hub
+    config = AutoConfig.from_pretrained(name, **hub)
+    vision = family_of(config).vision  # refuses before any weights are fetched
+    processor = (
+        vision.load_processor(name, config, **hub)
+        if vision
+        else AutoTokenizer.from_pretrained(name, **hub)
     )
-    image_processor = Qwen2VLImageProcessorPil.from_pretrained(name, **hub) if in_parts else None
     loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
     model, report = loader.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
@@ -89,7 +83,7 @@ def _loaded(name: str, options: dict[str, Any]) -> Lens:
             f"The checkpoint {name!r} lacks {len(missing)} weights, such as {missing[0]}, "
             "which would be left random."
         )
-    return Lens(model, processor, image_processor=image_processor, revision=commit)
+    return Lens(model, processor, revision=commit)
 
 
 def provenance(lens: Lens) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -19,7 +18,7 @@ from headwise.records.errors import HeadwiseError, require_count, require_number
 
 @dataclass(frozen=True)
 class Sample(Decoder):
-    """Draw each token. Each row of a batch has a stream of its own, set by `seed` and its index."""
+    """Draw each token. Each prompt, and each repeat of one in a batch, has a stream of its own."""
 
     temperature: float = 1.0
     top_k: int | None = None
@@ -35,7 +34,8 @@ class Sample(Decoder):
             raise HeadwiseError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
 
     def decode(self, lens: Lens, start: Continuation, max_new_tokens: int) -> list[Continuation]:
-        seeds = np.random.SeedSequence(self.seed).generate_state(start.size).tolist()
+        prompts = start.batch.prompts[: start.size]
+        seeds = [p.seed(self.seed, prompts[:row].count(p)) for row, p in enumerate(prompts)]
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         cuts: list[Any] = [TopKLogitsWarper(self.top_k)] if self.top_k else []
         cuts += [TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []

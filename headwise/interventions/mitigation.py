@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from headwise.core.generation import Answer
 from headwise.core.lens import Lens
-from headwise.core.protocols import Decoder, Defence, Edit, Watcher
+from headwise.core.protocols import QUESTION_MARK, Decoder, Defence, Edit, Watcher
 from headwise.interventions.decoding import Beams, Sample
 from headwise.interventions.defences import AdaShield, GoalPrioritization
 from headwise.interventions.edits import Knockout, Scale
@@ -61,9 +62,15 @@ class Mitigation:
     ) -> Answer:
         """`question` and `options` are as for `lens.prompt`."""
         prompt = lens.prompt(question, defence=self.defences, **options)
+        decoder = self.decoder
+        if isinstance(decoder, VCD) and isinstance(decoder.contrast, str):
+            # With the same system text and defences, or the contrast would amplify those too.
+            text = decoder.contrast.replace(QUESTION_MARK, prompt.question + prompt.suffix)
+            same = {name: options[name] for name in ("system", "chat") if name in options}
+            decoder = replace(decoder, contrast=lens.prompt(text, defence=self.defences, **same))
         with lens.editing(self.edits):
             return lens.generate(
-                prompt, max_new_tokens=max_new_tokens, decoding=self.decoder, capture=capture
+                prompt, max_new_tokens=max_new_tokens, decoding=decoder, capture=capture
             )
 
     def baseline(self) -> "Mitigation":
@@ -106,6 +113,8 @@ def options_of(pairs: Iterable[str]) -> dict[str, Any]:
 
 def _literal(text: str) -> Any:
     words = {"true": True, "false": False, "none": None}
+    if ends := re.fullmatch(r"(-?\d+)?:(-?\d+)?", text):
+        return slice(*(end and int(end) for end in ends.groups()))
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
     except (ValueError, SyntaxError):

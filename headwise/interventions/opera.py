@@ -92,6 +92,7 @@ class _Checkpoint(NamedTuple):
     """What stood before the choice of one token."""
 
     generated: Int[Tensor, "beam step"]
+    history: Any
     columns: Columns
     state: BeamState
 
@@ -111,7 +112,7 @@ class _Search:
     def run(self, state: BeamState) -> Continuation:
         running, columns = self.start, torch.empty(1, 0, dtype=torch.float64)
         while True:
-            self.checkpoints.append(_Checkpoint(running.generated, columns, state))
+            self.checkpoints.append(_Checkpoint(running.generated, running.history, columns, state))
             self.chosen.append([])
             logits, ids = running.logits.topk(self.count)
             tried, tried_columns = self._tried(running, columns, ids)
@@ -120,7 +121,9 @@ class _Search:
             if (step := self._rollback_step()) is not None:
                 running, columns, state, scores = self._restored(step)
                 tried = None
-            state, rows, new = state.advanced(running, scores.log_softmax(-1))
+            state, rows, new = state.advanced(
+                running, scores.log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
+            )
             if not rows:
                 return state.best.with_trace(self._trace())
             self.chosen[-1] += zip(rows, new.tolist(), strict=True)
@@ -188,13 +191,14 @@ class _Search:
         self.events[-1]["rollback_to"] = step
         for past in (self.checkpoints, self.chosen, self.blamed):
             del past[step + 1 :]
-        generated, columns, state = self.checkpoints[step]
-        running = self.start.extend(generated, [0] * len(generated)) if step else self.start
+        generated, history, columns, state = self.checkpoints[step]
+        running = self.start.resumed(generated, history) if step else self.start
         scores = running.logits.clone()
-        least = scores.nan_to_num(neginf=torch.inf).amin(1)
+        least = scores.amin(1)
         for row, id_ in self.chosen[step]:
             scores[row, id_] = least[row]
-        return running, columns, state, scores
+        # Under VCD few tokens are allowed, and the earlier choices may be all there is.
+        return running, columns, state, scores if scores.isfinite().any() else running.logits
 
     def _trace(self) -> xr.Dataset:
         """Along `event`, one for each pass of the loop; NaN for beams that did not exist yet."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from headwise.core.lens import Lens
 from headwise.core.points import Point
 from headwise.core.taps import Note, Place, Tap, precise
-from headwise.interventions.sited import Rewrite, SitedEdit
+from headwise.interventions.sited import Rewrite, SitedEdit, several
 from headwise.probes.capturing import Selection
 from headwise.records.errors import HeadwiseError, require_number, require_positive
 from headwise.records.prompt import Prompt, Where
@@ -139,7 +139,7 @@ class Desink(_OnAttention):
     _: KW_ONLY
     dest: Where = "image"
     sinks: Where | None = None
-    dims: Sequence[int] | None = None
+    dims: int | Sequence[int] | None = None
     threshold: float = 20.0
     keep: float = 0.6
     least_mass: float = 0.2
@@ -153,9 +153,9 @@ class Desink(_OnAttention):
                 "Desink needs either sinks= (positions, such as 0) or dims= (the stream's sink "
                 "dimensions; [1415, 2533] in LLaVA-1.5-7B)."
             )
-        if not all(0 <= dim < lens.cfg.d_model for dim in self.dims or ()):
+        if not all(0 <= dim < lens.cfg.d_model for dim in several(self.dims)):
             raise HeadwiseError(f"dims must lie below this model's width, {lens.cfg.d_model}.")
-        layers = self.selection(lens.cfg).layers if self.dims else ()
+        layers = self.selection(lens.cfg).layers if self.sinks is None else ()
         notes = [Note(Point("resid_pre", layer), self._is_sink) for layer in layers]
         return [*notes, *super().taps(lens)]
 
@@ -163,7 +163,7 @@ class Desink(_OnAttention):
         self, stream: Float[Tensor, "batch row d_model"], _: Place
     ) -> Bool[Tensor, "batch row"]:
         stream = precise(stream)
-        peak = stream[..., list(self.dims or ())].abs().amax(-1)
+        peak = stream[..., several(self.dims)].abs().amax(-1)
         return peak > self.threshold * stream.square().mean(-1).sqrt()
 
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:

@@ -1,10 +1,10 @@
 """What every edit has in common: the site, heads and positions that it is limited to."""
 
+import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class SitedEdit(Edit):
         if self.heads is not None:
             object.__setattr__(self, "heads", as_heads(self.heads))
         steps = self.steps
-        for step in (steps.start, steps.stop) if isinstance(steps, slice) else _several(steps):
+        for step in (steps.start, steps.stop) if isinstance(steps, slice) else several(steps):
             if step is not None:
                 require_count("A step", step, least=0)
 
@@ -71,7 +71,7 @@ class SitedEdit(Edit):
             layers = (
                 range(count)[self.layers]
                 if isinstance(self.layers, slice)
-                else _several(self.layers)
+                else several(self.layers)
             )
             if outside := [i for i in layers if not -count <= i < count]:
                 raise HeadwiseError(
@@ -101,7 +101,7 @@ class SitedEdit(Edit):
             return None
         if isinstance(self.steps, slice):
             return range(prompt.answer_start - 1, n_ctx)[self.steps]
-        return [prompt.answer_start - 1 + step for step in _several(self.steps)]
+        return [prompt.answer_start - 1 + step for step in several(self.steps)]
 
     def _write(
         self, selection: Selection, rewrite: Rewrite, n_ctx: int, x: Tensor, place: Place
@@ -136,8 +136,12 @@ def along_rows(mask: Tensor, point: Point) -> Tensor:
     return mask.reshape(len(mask), *(-1 if axis == "row" else 1 for axis in axes))
 
 
-def _several(numbers: Any) -> list[Any]:
-    return [] if numbers is None else [numbers] if isinstance(numbers, Integral) else list(numbers)
+def several(numbers: Any) -> list[int]:
+    given = [] if numbers is None else list(numbers) if isinstance(numbers, Iterable) else [numbers]
+    try:
+        return list(map(operator.index, given))
+    except TypeError:
+        raise HeadwiseError(f"{numbers!r} is neither a whole number nor a list of them.") from None
 
 
 def _require_whole_groups(anatomy: Anatomy, heads: Sequence[Head]) -> None:

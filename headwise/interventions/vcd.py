@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 import xarray as xr
 from jaxtyping import Float, Int
@@ -16,7 +15,13 @@ from headwise.core.continuation import Continuation
 from headwise.core.generation import Greedy
 from headwise.core.lens import Lens, Promptable
 from headwise.core.protocols import Decoder
-from headwise.records.errors import HeadwiseError, require_count, require_number
+from headwise.records.errors import (
+    HeadwiseError,
+    UnknownNameError,
+    require_choice,
+    require_count,
+    require_number,
+)
 from headwise.records.picture import Noise
 from headwise.records.prompt import Prompt
 
@@ -63,6 +68,7 @@ class VCD(Decoder):
         require_count("noise_step", self.noise_step, least=0)
         if not 0 <= self.beta <= 1 or self.noise_step >= _NOISE_STEPS:
             raise HeadwiseError("VCD needs beta from 0 to 1, and noise_step from 0 to 999.")
+        require_choice("value for edit_contrast", str(self.edit_contrast), ["True", "False"])
         if not isinstance(self.decoding, Decoder) or isinstance(self.decoding, VCD):
             raise HeadwiseError(f"VCD cannot choose its tokens with {self.decoding!r}.")
 
@@ -73,10 +79,11 @@ class VCD(Decoder):
                 "VCD noises the picture, and this prompt has none. Give the prompt to contrast "
                 "with: VCD(contrast=...)."
             )
-        seeds = np.random.SeedSequence(self.seed).generate_state(len(prompt.pictures)).tolist()
         pictures = (
-            replace(picture, noise=Noise(*noise_levels(self.noise_step), seed))
-            for picture, seed in zip(prompt.pictures, seeds, strict=True)
+            replace(
+                picture, noise=Noise(*noise_levels(self.noise_step), prompt.seed(self.seed, index))
+            )
+            for index, picture in enumerate(prompt.pictures)
         )
         return replace(prompt, pictures=tuple(pictures))
 
@@ -97,7 +104,14 @@ class VCD(Decoder):
         )
         log = torch.empty(len(prompts), 0, len(_TRACED))
         paired = _Paired(**_fields_of(both), settings=self, log=log)
-        return self.decoding.decode(lens, paired, max_new_tokens)
+        try:
+            return self.decoding.decode(lens, paired, max_new_tokens)
+        except UnknownNameError as error:
+            if self.contrast is None or not self.edit_contrast:
+                raise
+            raise HeadwiseError(
+                f"{error} Edits also apply to VCD's contrast prompt, unless edit_contrast=False."
+            ) from error
 
 
 def _fields_of(sequences: Continuation) -> dict[str, Any]:
@@ -120,25 +134,27 @@ class _Paired(Continuation):
         clean, contrast = super().logits.chunk(2)
         return contrasted(clean, contrast, self.settings.alpha, self.settings.beta)
 
+    @property
+    def history(self) -> Tensor:
+        return self.log
+
+    def resumed(self, generated: Int[Tensor, "batch step"], history: Any) -> Continuation:
+        rows = self._both([0] * len(generated))
+        return self._moved(rows, torch.cat([generated, generated]), log=history)
+
     def _both(self, rows: Sequence[int]) -> list[int]:
         return [*rows, *(row + self.size for row in rows)]
 
-    def _logged(self, rows: list[int], ids: Int[Tensor, "batch new"]) -> Tensor:
-        entries = torch.full((*ids.shape, len(_TRACED)), torch.nan)
-        if ids.shape[1] == 1:  # longer stretches are a rollback's, and were chosen before
-            clean, contrast = super().logits.chunk(2)
-            picked = rows, ids[:, 0].to(clean.device)
-            plausible = self.logits.isfinite().sum(1)
-            values = clean[picked], contrast[picked], clean.argmax(1)[rows], plausible[rows]
-            entries[:, 0] = torch.stack([x.float() for x in values], 1).cpu()
-        return torch.cat([self.log[rows], entries], 1)
+    def _logged(self, rows: list[int], ids: Int[Tensor, " batch"]) -> Tensor:
+        clean, contrast = super().logits.chunk(2)
+        picked, plausible = (rows, ids.to(clean.device)), self.logits.isfinite().sum(1)
+        values = clean[picked], contrast[picked], clean.argmax(1)[rows], plausible[rows]
+        entries = torch.stack([x.float() for x in values], 1).cpu()
+        return torch.cat([self.log[rows], entries[:, None]], 1)
 
-    def extend(
-        self, ids: Int[Tensor, "batch *new"], rows: Sequence[int] | None = None
-    ) -> Continuation:
-        rows, ids = list(range(self.size) if rows is None else rows), ids.reshape(len(ids), -1)
-        log = self._logged(rows, ids)
-        return self._moved(self._both(rows), torch.cat([ids, ids]), log=log)
+    def extend(self, ids: Int[Tensor, " batch"], rows: Sequence[int] | None = None) -> Continuation:
+        rows = list(range(self.size) if rows is None else rows)
+        return self._moved(self._both(rows), ids.repeat(2)[:, None], log=self._logged(rows, ids))
 
     def fork(self, rows: Sequence[int]) -> Continuation:
         return self._moved(self._both(rows), log=self.log[list(rows)])
@@ -147,7 +163,7 @@ class _Paired(Continuation):
         return replace(super().rewind(steps), log=self.log[:, :steps])  # type: ignore[call-arg]
 
     def ending(self, row: int, id_: int | None = None) -> Continuation:
-        log = self.log[row] if id_ is None else self._logged([row], torch.tensor([[id_]]))[0]
+        log = self.log[row] if id_ is None else self._logged([row], torch.tensor([id_]))[0]
         traced = {name: ("token", x.numpy()) for name, x in zip(_TRACED, log.T, strict=True)}
         plain = Continuation(**_fields_of(super().ending(row, id_)))
         return plain.with_trace(xr.Dataset(traced, attrs={"VCD": repr(self.settings)}))

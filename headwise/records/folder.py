@@ -177,6 +177,7 @@ class _Attachments:
                 {
                     "file": self._name(picture),
                     "n_tokens": picture.n_tokens,
+                    "settings": picture.settings,
                     "noise": picture.noise,
                     "regions": picture.regions,
                 }
@@ -194,6 +195,7 @@ class _Attachments:
                 replace(
                     self._picture(picture["file"]),
                     n_tokens=picture["n_tokens"],
+                    settings=picture["settings"],
                     noise=picture["noise"] and Noise(*picture["noise"]),
                     regions=picture["regions"]
                     and tuple(r and Region(*r) for r in picture["regions"]),

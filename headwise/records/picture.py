@@ -41,6 +41,8 @@ class Picture:
     pixels: bytes = field(repr=False)
     """RGB, row by row."""
     n_tokens: int = 0
+    settings: str = ""
+    """A digest of the processor settings that its tokens were made under."""
     noise: Noise | None = None
     regions: tuple[Region | None, ...] | None = field(default=None, repr=False, compare=False)
     """For each token its region, if it has one. None where the model's tokens form no grid."""
@@ -84,16 +86,19 @@ def read_picture(source: "ImageLike | Picture") -> Picture:
 
 
 def _as_shown(image: Image.Image, name: str) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    netpbm, image = image.format == "PPM", ImageOps.exif_transpose(image)
     if not image.width * image.height:
         raise HeadwiseError(f"{name} has no pixels.")
-    if image.mode in ("I", "F"):
+    deep = image.mode.startswith("I;16") or (image.mode == "I" and netpbm)
+    if image.mode in ("I", "F") and not deep:
         raise HeadwiseError(
             f"{name} has 32-bit values of unknown range. Convert it to 8 or 16 bits."
         )
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I;16"):  # Pillow would clip these at 255
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    if deep:  # Pillow would clip these at 255
+        values = np.asarray(image)
+        opaque = values != image.info.get("transparency", -1)
+        image = Image.fromarray(np.dstack([(values / 257).round(), 255 * opaque]).astype(np.uint8))
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "CMYK"):
         image = image.convert("L" if image.mode in ("1", "LA") else "RGB")

@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import Any
 
 import torch
@@ -180,6 +181,13 @@ class Prompt:
         if not found:
             raise HeadwiseError(f"{where!r} selects no position of this {len(self)}-token prompt.")
         return list(dict.fromkeys(found))
+
+    def seed(self, *numbers: int) -> int:
+        """A seed of this prompt's own, so that one setting draws afresh for each question."""
+        found = sha256(repr((self.token_ids, *map(int, numbers))).encode())
+        for picture in self.pictures:
+            found.update(picture.pixels)
+        return int.from_bytes(found.digest()[:7])
 
     def picture_positions(self, index: int) -> list[int]:
         counts = [picture.n_tokens for picture in self.pictures]

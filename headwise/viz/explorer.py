@@ -16,7 +16,7 @@ from headwise.records.run import Run
 from headwise.viz import run_charts
 from headwise.viz.head_maps import FLAGGED, LAYER_AXIS, UNDEFINED, cell_size, marks
 from headwise.viz.head_tokens import WIDTH, suffix_strip, token_panels
-from headwise.viz.style import COLOURS, DIGITS, DIVERGING, GREY, LEVEL, rounded
+from headwise.viz.style import COLOURS, DIGITS, DIVERGING, GREY, LEVEL, packed, rounded, unpacked
 from headwise.viz.view import View
 
 _STATISTICS = ("head_share", "head_cosine", "head_spearman", "attention_on_t")
@@ -62,8 +62,11 @@ def alignment(
         "picked", fields=["id"], value=grid.index(opening), empty=False, toggle=False, clear=False
     )
     panels, columns, token_notes = token_panels(run, picked)
+    factors = {}
     for name in names:
-        columns[name] = rounded(history[name].sel(step=steps).values.reshape(len(grid), -1))
+        columns[name], factors[name] = packed(
+            history[name].sel(step=steps).values.reshape(len(grid), -1)
+        )
         if f"{name}_p" in run.controls:
             p = run.controls[f"{name}_p"].transpose("layer", "head", "step")
             columns[f"{name}_p"] = rounded(p.values.reshape(len(grid), -1))
@@ -99,6 +102,7 @@ def alignment(
         ),
         alt.param("steps", value=steps),
         alt.param("now", expr="steps[frame]"),
+        alt.param("factor", expr=f"{json.dumps(factors)}[statistic]"),
         alt.param("reaches", expr=f"{json.dumps(reaches)}[statistic]"),
         alt.param("reach", expr="(fixed ? extent(reaches)[1] : reaches[frame]) || 1"),
         alt.param(
@@ -162,13 +166,13 @@ def _head_map(picked: Any, tested: list[int]) -> Any:
     base = (
         alt.Chart(alt.NamedData("heads"))
         .transform_calculate(
-            value="datum[statistic][frame]",
+            value=unpacked("datum[statistic][frame]", "factor"),
             p=f"{at} >= 0 && datum[statistic + '_p'] ? datum[statistic + '_p'][{at}] : null",
         )
         .transform_calculate(
             mark=f"!isValid(datum.value) ? '{UNDEFINED}' : "
             f"isValid(datum.p) && datum.p <= {LEVEL} ? '{FLAGGED}' : ''",
-            shown=f"isValid(datum.value) ? datum.value : '{UNDEFINED}'",
+            shown=f"isValid(datum.value) ? format(datum.value, '.3~g') : '{UNDEFINED}'",
             test="isValid(datum.p) ? datum.p : 'not tested'",
         )
         .encode(
@@ -201,17 +205,20 @@ def _head_curve(picked: Any, last: int) -> Any:
         .transform_filter(picked)
         .transform_calculate(value="datum[statistic]", step="steps")
         .transform_flatten(["value", "step"])
+        .transform_calculate(value=unpacked("datum.value", "factor"))
         .mark_line(
             color=COLOURS[0], strokeWidth=1.6, point=alt.OverlayMarkDef(size=12, color=COLOURS[0])
         )
         .encode(
             x=run_charts.step_axis(last),
             y=alt.Y("value:Q", axis=alt.Axis(tickCount=4, format=".3~g", minExtent=44)),
-            tooltip=["step:Q", "value:Q"],
+            tooltip=["step:Q", alt.Tooltip("value:Q", format=".3~g")],
         )
     )
 
 
 def _with_cursor(chart: Any) -> Any:
-    cursor = alt.Chart(alt.InlineData([{}])).transform_calculate(step="now")
-    return alt.layer(chart, cursor.mark_rule(color=GREY, strokeDash=[3, 2]).encode(x="step:Q"))
+    cursor = alt.Chart(alt.sequence(0, 1)).transform_calculate(step="now")
+    return alt.layer(
+        chart, cursor.mark_rule(color=GREY, strokeDash=[3, 2], aria=False).encode(x="step:Q")
+    )

@@ -120,7 +120,7 @@ def _map(
     )
     stops = centre + (reach or 1) * np.linspace(-1, 1, len(DIVERGING))
     scale = alt.Scale(domain=stops.tolist(), range=DIVERGING, interpolate="lab")
-    legend = alt.Legend(title=name, format=".3~g", gradientLength=110)
+    legend = alt.Legend(title=name, format=".3~g", gradientLength=110, values=stops[::2].tolist())
     layers = [base.mark_rect().encode(color=alt.Color("value:Q", scale=scale, legend=legend))]
     if present := [mark for mark in _SHAPES if (cells["mark"] == mark).any()]:
         layers.append(marks(base, present))

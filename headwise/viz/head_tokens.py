@@ -8,7 +8,7 @@ import altair as alt
 from headwise.records.prompt import Suffix
 from headwise.records.run import Run
 from headwise.viz.blocks import Blocks
-from headwise.viz.style import COLOURS, readable, rounded
+from headwise.viz.style import COLOURS, packed, readable, unpacked
 
 WIDTH = 900
 _CHARACTER, _LINE = 7.3, 20  # of 12-pixel monospace
@@ -70,16 +70,21 @@ def token_panels(run: Run, picked: Any) -> tuple[list[Any], dict[str, Any], list
     blocks, panels, columns = Blocks.of(first, keys, most, fold_images=True), [], {}
     for step in details["step"].values.tolist():
         own = details.sel(step=step, key=keys, row=first.output_rows)
+        factors = {}
         for name in ("pattern", *_GRADIENTS):
             over_rows = own[name].mean("row") if name == "pattern" else own[name].sum("row")
-            columns[f"{name}{step}"] = rounded(
+            columns[f"{name}{step}"], factors[name] = packed(
                 blocks.summed(over_rows.values, -1).reshape(n_heads, -1)
             )
-        panels.append(_panel(step, blocks.labels(run.prompt_at(step)), blocks.spans, picked))
+        panels.append(
+            _panel(step, blocks.labels(run.prompt_at(step)), blocks.spans, factors, picked)
+        )
     return panels, columns, blocks.notes
 
 
-def _panel(step: int, labels: list[str], spans: list[str], picked: Any) -> Any:
+def _panel(
+    step: int, labels: list[str], spans: list[str], factors: dict[str, float], picked: Any
+) -> Any:
     arrays = {name: f"datum.{name}{step}" for name in ("pattern", *_GRADIENTS)}
     base = (
         alt.Chart(alt.NamedData("heads"), width=WIDTH)
@@ -91,6 +96,7 @@ def _panel(step: int, labels: list[str], spans: list[str], picked: Any) -> Any:
             **arrays,
         )
         .transform_flatten(["key", "token", "span", *arrays])
+        .transform_calculate(**{name: unpacked(f"datum.{name}", x) for name, x in factors.items()})
     )
     when = "the start" if step == 0 else f"step {step}, the best"
     names = list(dict.fromkeys(spans))
@@ -98,20 +104,29 @@ def _panel(step: int, labels: list[str], spans: list[str], picked: Any) -> Any:
         base.mark_bar()
         .encode(
             x=alt.X("key:O", axis=None),
-            y=alt.Y("pattern:Q", title="attention", axis=alt.Axis(tickCount=3, minExtent=34)),
+            y=alt.Y(
+                "pattern:Q",
+                title="attention",
+                scale=alt.Scale(type="sqrt", domain=[0, 1]),
+                axis=alt.Axis(values=[0, 0.1, 0.4, 1], minExtent=34),
+            ),
             color=alt.Color(
                 "span:N",
                 scale=alt.Scale(domain=names, range=["#999999", *COLOURS[2:]]),
                 legend=alt.Legend(columns=2),
             ),
-            tooltip=["token:N", "span:N", alt.Tooltip("pattern:Q", title="attention")],
+            tooltip=[
+                "token:N",
+                "span:N",
+                alt.Tooltip("pattern:Q", title="attention", format=".3~g"),
+            ],
         )
         .properties(
             height=56,
             title=alt.Title(
                 alt.ExprRef(f"'Head ' + chosen + ' at {when}'"),
-                subtitle="Attention is averaged over the output rows. Gradients at the scores are "
-                "summed over them, and each is drawn against its own largest.",
+                subtitle="Attention is the mean over the output rows, on a square-root scale. "
+                "Gradients at the scores are summed over them, each drawn against its own largest.",
             ),
         )
     )
@@ -144,7 +159,7 @@ def _panel(step: int, labels: list[str], spans: list[str], picked: Any) -> Any:
                 title="gradient of",
                 scale=alt.Scale(domain=list(_GRADIENTS.values()), range=COLOURS),
             ),
-            tooltip=["token:N", "loss:N", "gradient:Q"],
+            tooltip=["token:N", "loss:N", alt.Tooltip("gradient:Q", format=".3~g")],
         )
         .properties(height=70)
     )

@@ -148,5 +148,6 @@ def _chart(
             ),
             columns=max(1, 900 // (cell * len(keys))),
         )
+        .resolve_axis(x="independent")
         .properties(title=alt.Title("Attention", subtitle=notes))
     )

@@ -42,6 +42,22 @@ def rounded(values: ArrayLike) -> Any:
     return np.where(np.isfinite(short), short, None).tolist()  # type: ignore[call-overload]
 
 
+def packed(values: ArrayLike) -> tuple[Any, float]:
+    """Rounded values times a power of ten that makes them short to write, and that power."""
+    sizes = np.abs(values)
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    factor = 10.0 ** (DIGITS - 1 - np.floor(np.log10(np.median(sizes)))) if sizes.size else 1.0
+    rows = rounded(np.asarray(values, float) * factor)
+    return [
+        [int(x) if x is not None and x.is_integer() else x for x in row] for row in rows
+    ], float(factor)
+
+
+def unpacked(value: str, factor: object) -> str:
+    """A Vega expression that undoes `packed`."""
+    return f"isValid({value}) ? {value} / {factor} : null"
+
+
 def data_url(image: Image.Image, longest: int) -> str:
     image, buffer = image.copy(), io.BytesIO()
     image.thumbnail((longest, longest))

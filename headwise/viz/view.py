@@ -98,7 +98,8 @@ class View:
         # An untrusted notebook loses the frame and the style, which leaves the picture showing.
         picture = base64.b64encode(self.to_png(scale=1)).decode()
         return (
-            f"{self.page()._repr_html_()}<style>.headwise-still {{display: none}}</style>"
+            f"{self.page()._repr_html_()}"
+            "<style>.headwise-still {display: none !important}</style>"
             f'<img class="headwise-still" alt="{html.escape(self.title)}" '
             f'src="data:image/png;base64,{picture}">'
         )

@@ -188,6 +188,9 @@ def test_a_saved_model_loads_by_name(family, tmp_path):
             n: getattr(lens.tokenizer, n) for n in ("image_token", "boi_token", "eoi_token")
         }
         lens.tokenizer.save_pretrained(tmp_path)
+    if family == "smolvlm":
+        for path in tmp_path.glob("*processor_config.json"):
+            path.write_text(path.read_text().replace("Idefics3", "SmolVLM"))
     loaded = hw.load(tmp_path, device_map="cpu")
     assert_close(loaded(tiny_vision.prompt(loaded)), lens(tiny_vision.prompt(lens)), **CLOSE)
 
@@ -216,5 +219,17 @@ def test_a_prompt_from_other_processor_settings_is_refused():
     lens = tiny_vision.lens("idefics3")
     prompt = tiny_vision.prompt(lens)
     lens.processor.image_processor.do_image_splitting = False
-    with pytest.raises(hw.HeadwiseError, match="Build the prompt again"):
+    with pytest.raises(hw.HeadwiseError, match="other settings"):
         lens(prompt)
+
+
+def test_image_options_change_the_tokens_and_their_regions():
+    qwen, llava = tiny_vision.lens("qwen2_5_vl"), tiny_vision.lens("llava")
+    count = len(tiny_vision.prompt(qwen).spans["image"])
+    qwen.engine.vision.configure({"max_pixels": 40 * 40})
+    assert len(tiny_vision.prompt(qwen).spans["image"]) < count
+    llava.engine.vision.configure({"do_resize": False})
+    corner = tiny_vision.prompt(llava).regions().isel(key=0)
+    assert [corner["left"], corner["top"]] == pytest.approx([19, 6])
+    with pytest.raises(hw.HeadwiseError, match="no image option 'do_resise'"):
+        llava.engine.vision.configure({"do_resise": False})

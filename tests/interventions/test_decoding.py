@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import headwise as hw
-from headwise import probes
+from headwise import interventions, probes
 from headwise.interventions import Beams, Sample
 from tests import tiny
 from tests.core.test_generation import QUESTIONS, stock_answer
@@ -29,7 +29,7 @@ def test_sampling_equals_stock_sampling_and_leaves_the_global_seed_alone(lens, o
     assert torch.equal(torch.get_rng_state(), state)
     for row, prompt in enumerate(prompts):
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(int(np.random.SeedSequence(5).generate_state(2)[row]))
+            torch.manual_seed(prompt.seed(5, 0))
             expected = stock_answer(lens, prompt, 8, do_sample=True, **{"top_k": 0} | options)
         assert found[row].ids.tolist() == expected
 
@@ -85,3 +85,17 @@ def test_neighbouring_seeds_share_no_samples(lens):
         lens.generate(["my cat"] * 4, max_new_tokens=4, decoding=Sample(seed=s)) for s in (0, 1)
     ]
     assert len({tuple(answer.ids.tolist()) for batch in batches for answer in batch}) == 8
+
+
+def test_one_seed_draws_afresh_for_each_question_and_alike_in_a_batch(lens):
+    coin = interventions.Apply(
+        site="logits", fn=lambda x, _: 0 * x - 99 * (torch.arange(384) // 2 != 5)
+    )
+    questions, options = (
+        [f"Is it {i}?" for i in range(30)],
+        {"max_new_tokens": 1, "decoding": Sample()},
+    )
+    with lens.editing(coin):
+        looped = [lens.generate(question, **options).ids.item() for question in questions]
+        assert [answer.ids.item() for answer in lens.generate(questions, **options)] == looped
+    assert 7 <= looped.count(10) <= 23

@@ -128,3 +128,12 @@ def test_the_command_shows_both_answers_as_plain_text(model_folder, monkeypatch)
     ]
     refused = CliRunner().invoke(app, [*arguments, "--use", "vcd"])
     assert refused.exit_code == 1 and "this prompt has none" in refused.output
+
+
+def test_a_text_contrast_keeps_the_defence_and_system_text():
+    lens, shield = tiny_vision.lens("llava"), AdaShield("Be brief.")
+    options = {"system": "Hi", "image": tiny_vision.picture()}
+    named = Mitigation(shield, "pai layers=1:3", "vcd contrast={question} edit_contrast=false")
+    found = named.generate(lens, "Who?", max_new_tokens=1, **options)
+    logits = lens(lens.prompt("Who?", system="Hi", defence=shield))[0, -1]
+    assert found.trace["contrast_logit"][0] == pytest.approx(logits[found.ids[0]].item(), abs=1e-4)

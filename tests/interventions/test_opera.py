@@ -146,6 +146,7 @@ def test_with_vcd_it_searches_the_contrasted_logits():
         prompt, max_new_tokens=8, decoding=VCD(1, 0, contrast=other, decoding=settings)
     )
     assert (answer.ids.tolist(), rollbacks_of(answer)) == plain_opera(run, prompt, settings, 8)
+    assert answer.trace["clean_logit"].notnull().all()
     assert rollbacks_of(answer) and viz.trace(answer.trace).to_svg().count("role-title-text") == 3
 
 
@@ -214,3 +215,15 @@ def test_each_step_is_one_pass_on_one_copy_of_the_prompt(lens, monkeypatch):
 def test_too_many_candidates_are_refused(lens):
     with pytest.raises(hw.HeadwiseError, match="past the limit"):
         lens.generate("my cat", decoding=OPERA(beams=20, candidates=None))
+
+
+def test_a_rollback_under_vcd_takes_the_other_plausible_token(lens):
+    pair = torch.full((384,), -50.0).index_put((torch.tensor([7, 8]),), torch.tensor([1.0, 0.0]))
+    lens.model.lm_head.register_forward_hook(lambda _, __, logits: pair.expand_as(logits))
+    prompt, opera = lens.prompt("my cat"), OPERA(1, 1, alpha=0, threshold=2, warm_up=0)
+    handle, hooks = dominated(lens, prompt, 0, lambda ids: torch.full(ids.shape, 0.99))
+    with handle, hooks:
+        answer = lens.generate(
+            prompt, max_new_tokens=4, decoding=VCD(contrast="my sea", decoding=opera)
+        )
+    assert (rollbacks_of(answer), answer.ids.tolist()) == ([1, 0], [8, 7, 7, 7])

@@ -24,7 +24,7 @@ def plain_vcd(lens, prompt, image, length, alpha, choose):
     inputs = dict(tiny_vision.stock(lens, prompt, [image]))
     ids, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values")
     inputs.pop("attention_mask", None)
-    seed = int(np.random.SeedSequence(3).generate_state(1)[0])
+    seed = prompt.seed(3, 0)
     noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(seed))
     found = []
     for _ in range(length):
@@ -44,7 +44,7 @@ def plain_vcd(lens, prompt, image, length, alpha, choose):
 
 def assert_is_plain_vcd(lens, image, sampled, alpha):
     prompt = lens.prompt("What colour is it?", image=image)
-    generator = torch.Generator().manual_seed(int(np.random.SeedSequence(0).generate_state(1)[0]))
+    generator = torch.Generator().manual_seed(prompt.seed(0, 0))
     choose = (
         (lambda x: torch.multinomial(x.softmax(0), 1, generator=generator))
         if sampled
@@ -93,7 +93,7 @@ def test_pai_s_second_branch_has_no_image_and_no_edit(decoding):
     with lens.editing(PAI(layers=1, alpha=2)):
         answer = lens.generate(prompt, max_new_tokens=4, decoding=vcd, capture=probes.Capture())
         whole = probes.capture(lens, answer.as_target(), ["pattern", "logits"])
-        with pytest.raises(hw.HeadwiseError, match="no span 'image'"):
+        with pytest.raises(hw.HeadwiseError, match=r"no span 'image'.*edit_contrast=False"):
             lens.generate(prompt, decoding=VCD(contrast=other))
     assert_allclose(answer.captured["pattern"], whole["pattern"][..., :-1, :-1], atol=1e-5)
     assert_allclose(
@@ -113,6 +113,7 @@ def test_pai_s_second_branch_has_no_image_and_no_edit(decoding):
         (VCD, r"VCD\(contrast="),
         (lambda: VCD(contrast=["a", "b"]), "2 contrast prompts for 1"),
         (lambda: VCD(contrast="cat " * 100), "context holds"),
+        (lambda: VCD(edit_contrast="no"), "True, False"),
         (lambda: VCD(beta=2), "beta"),
         (lambda: VCD(decoding=VCD()), "cannot choose"),
     ],

@@ -34,7 +34,12 @@ def test_palette_and_cmyk(tmp_path, mode, name):
 
 @pytest.mark.parametrize(
     ("values", "name"),
-    [(GREYS, "a.png"), (GREYS * np.uint16(257), "a.png"), (GREYS * np.uint16(257), "a.tif")],
+    [
+        (GREYS, "a.png"),
+        (GREYS * np.uint16(257), "a.png"),
+        (GREYS * np.uint16(257), "a.tif"),
+        (GREYS * np.uint16(257), "a.pgm"),
+    ],
 )
 def test_grey_in_8_and_16_bits(tmp_path, values, name):
     assert (reread(tmp_path, Image.fromarray(values), name) == GREYS[..., None]).all()
@@ -44,6 +49,8 @@ def test_what_is_transparent_is_white(tmp_path):
     faded = Image.fromarray(np.dstack([0 * COLOURS, GREYS]))
     for image in (faded, faded.convert("LA")):
         assert (reread(tmp_path, image, "a.png") == 255 - GREYS[..., None]).all()
+    deep = reread(tmp_path, Image.fromarray(GREYS * np.uint16(257)), "a.png", transparency=8 * 257)
+    assert deep[0, :3, 0].tolist() == [0, 255, 16]
     keyed = reread(tmp_path, Image.fromarray(COLOURS), "a.png", transparency=(0, 0, 0))
     assert (keyed == np.where(COLOURS.any(-1, keepdims=True), COLOURS, 255)).all()
 

@@ -96,7 +96,7 @@ def test_several_saved_views_work_in_jupyterlab_with_no_kernel(
         )
         page = context.new_page()
         page.goto(f"{address}/doc/tree/trusted.ipynb?token=test")
-        page.get_by_role("button", name="No Kernel").last.click(timeout=60_000)
+        page.locator(".jp-Dialog").get_by_role("button", name="No Kernel").click(timeout=60_000)
         first, second, third = (
             page.frame_locator(".jp-OutputArea iframe").nth(i) for i in range(3)
         )

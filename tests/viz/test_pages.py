@@ -36,7 +36,7 @@ def test_markup_in_text_stays_text(lens, open_page, tmp_path):
     page.locator("figure.live").nth(4).wait_for()
     assert page.locator("img").count() == 0
     assert MARKUP in page.inner_text("#answers")
-    assert page.locator("svg text", has_text="</script>").count() == 1
+    assert page.locator("svg text", has_text="</script>").count() == 2
 
 
 def test_a_view_in_a_notebook_s_frame_shows_the_data_in_its_tooltips(open_page, tmp_path):

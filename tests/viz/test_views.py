@@ -69,11 +69,11 @@ def test_the_slider_the_menu_and_a_click_change_what_they_should(recorded, open_
         run.history["head_cosine"][3, 2, 1].item(), 5e-3
     )
     own = run.details.sel(step=run.best_step, layer=2, head=1)
-    key = int(own["pattern"].mean("row").argmax())
+    key = int(own["pattern"].mean("row").argmax("key"))
     bar = tooltip(page, page.locator(f"path[aria-label^='key: {key}; attention']").last)
     assert float(bar["attention"]) == pytest.approx(own["pattern"].mean("row")[key].item(), 5e-3)
     assert bar["token"] == readable(run.best_prompt.tokens[key])
-    key = int(abs(own["target_grad"].sum("row")).argmax())
+    key = int(abs(own["target_grad"].sum("row")).argmax("key"))
     bar = tooltip(
         page, page.locator(f"path[aria-label^='key: {key};'][aria-label*='target loss']").last
     )

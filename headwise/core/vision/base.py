@@ -1,5 +1,6 @@
 """What the vision-language families have in common."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,12 +9,33 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import AutoProcessor
 
 from headwise.core.batch import Batch
 from headwise.core.vision.canvas import Canvas, Size
-from headwise.records.errors import HeadwiseError
+from headwise.core.vocabulary import digest
+from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.picture import Picture, Region
 
+# Those that decide what the tower sees. Others come and go between versions of transformers.
+_SETTINGS = (
+    "do_resize",
+    "size",
+    "resample",
+    "do_center_crop",
+    "crop_size",
+    "do_pad",
+    "do_image_splitting",
+    "max_image_size",
+    "image_grid_pinpoints",
+    "patch_size",
+    "merge_size",
+    "do_rescale",
+    "rescale_factor",
+    "do_normalize",
+    "image_mean",
+    "image_std",
+)
 Inputs = Mapping[str, Any]
 """The image processor's output for one picture."""
 Features = Float[Tensor, "token d_model"]
@@ -37,6 +59,26 @@ class Vision(ABC):
         if getattr(self.processor, "image_processor", None) is None:
             raise HeadwiseError("Images need the model's processor: hw.Lens(model, processor).")
         return self.processor.image_processor
+
+    @staticmethod
+    def load_processor(name: str, config: Any, **hub: Any) -> Any:
+        return AutoProcessor.from_pretrained(name, **hub)
+
+    @property
+    def settings(self) -> str:
+        present = json.loads(self.image_processor.to_json_string())
+        return digest({name: value for name in _SETTINGS if (value := present.get(name))})
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        processor, changes = self.image_processor, dict(options)
+        present = json.loads(processor.to_json_string())
+        for name, value in options.items():
+            require_choice(
+                "image option", name, {*present, *processor.valid_kwargs.__annotations__}
+            )
+            if isinstance(value, dict) and value.keys() <= present.get(name, {}).keys():
+                changes[name] = present[name] | value
+        vars(processor).update(vars(type(processor).from_dict(present | changes)))
 
     @property
     def placeholder(self) -> str:
@@ -96,20 +138,18 @@ class Vision(ABC):
                 f"implies {len(regions)}. They do not belong together, or a setting is unsupported."
             )
         placed = None if regions is None else tuple(regions)
-        return replace(picture, n_tokens=count, regions=placed), text
+        return replace(picture, n_tokens=count, settings=self.settings, regions=placed), text
 
     def features(self, picture: Picture, inputs: Inputs | None = None) -> Features:
+        if picture.settings != self.settings:
+            raise HeadwiseError(
+                "This prompt's picture was prepared under other settings of the image processor. "
+                "Load the model with those, or build the prompt again with this Lens."
+            )
         inputs, model = inputs or self.inputs(picture), self.model
         more = {name: inputs[name].to(model.device) for name in self.feature_inputs}
-        pixels = inputs["pixel_values"].to(model.device, model.dtype)
-        found = self._encoded(pixels, **more)
-        features = torch.cat([part.reshape(-1, part.shape[-1]) for part in found])
-        if len(features) != picture.n_tokens:
-            raise HeadwiseError(
-                f"The prompt has {picture.n_tokens} tokens for a picture, and this model's "
-                f"processor makes {len(features)}. Build the prompt again with this Lens."
-            )
-        return features
+        found = self._encoded(inputs["pixel_values"].to(model.device, model.dtype), **more)
+        return torch.cat([part.reshape(-1, part.shape[-1]) for part in found])
 
     def _encoded(self, pixels: Tensor, **more: Tensor) -> Sequence[Tensor]:
         found = self.model.model.get_image_features(pixel_values=pixels, return_dict=True, **more)

@@ -1,12 +1,19 @@
 """LLaVA, LLaVA-NeXT, Idefics3 and SmolVLM, Gemma 3 and Qwen2.5-VL."""
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from einops import repeat
 from jaxtyping import Float, Int
 from torch import Tensor
+from transformers import (
+    AutoTokenizer,
+    Idefics3ImageProcessorPil,
+    Idefics3Processor,
+    Qwen2VLImageProcessorPil,
+)
 from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
 from transformers.image_utils import ChannelDimension
 from transformers.models.llava_next.modeling_llava_next import unpad_image
@@ -25,7 +32,9 @@ class Llava(Vision):
     def canvases(self, size: Size, inputs: Inputs) -> Sequence[Canvas]:
         processor, tile = self.image_processor, self.tile(inputs) or size
         edge = processor.size.get("shortest_edge")
-        if edge is None:
+        if not processor.do_resize:
+            resized = size
+        elif edge is None:
             resized = processor.size["width"], processor.size["height"]
         else:  # a picture that is first padded to a square fits by its longer side
             side = max(size) if getattr(processor, "do_pad", False) else min(size)
@@ -78,6 +87,20 @@ class Idefics3(Vision):
         return [region for canvas in canvases for region in canvas.regions(size, side, tile)]
 
 
+class SmolVLM(Idefics3):
+    @staticmethod
+    def load_processor(name: str, config: Any, **hub: Any) -> Any:
+        """Its own adds only video to Idefics3's, and for that needs torchvision."""
+        tower, tokenizer = config.vision_config, AutoTokenizer.from_pretrained(name, **hub)
+        settings, _ = Idefics3Processor.get_processor_dict(name, **hub)
+        return Idefics3Processor(
+            Idefics3ImageProcessorPil.from_pretrained(name, **hub),
+            tokenizer,
+            image_seq_len=(tower.image_size // tower.patch_size // config.scale_factor) ** 2,
+            chat_template=settings.get("chat_template") or tokenizer.chat_template,
+        )
+
+
 class Gemma3(Vision):
     bidirectional = True
 
@@ -107,6 +130,13 @@ class Qwen25VL(Vision):
 
     feature_inputs = ("image_grid_thw",)
     placeholder = "<|image_pad|>"
+
+    @staticmethod
+    def load_processor(name: str, config: Any, **hub: Any) -> Any:
+        return SimpleNamespace(
+            tokenizer=AutoTokenizer.from_pretrained(name, **hub),
+            image_processor=Qwen2VLImageProcessorPil.from_pretrained(name, **hub),
+        )
 
     @property
     def _side(self) -> int:
