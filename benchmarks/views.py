@@ -46,7 +46,7 @@ def main() -> None:
             print(f"{name}: {path.stat().st_size / 1e6:.1f} MB, made in {seconds:.1f} s")
             page.goto(path.as_uri())
             page.locator(ready).first.wait_for()
-            page.wait_for_timeout(2000)
+            page.wait_for_timeout(5000)
 
         opened("Explorer, 32 x 32 heads, 80 steps", lambda: viz.alignment(run), "figure.live")
         response(
@@ -59,9 +59,7 @@ def main() -> None:
             lambda: viz.attention(prompt, patterns),
             "canvas",
         )
-        response(
-            page, "click", "pointerover", lambda i: page.get_by_text(f"0.{i}", exact=True).click()
-        )
+        response(page, "click", "click", lambda i: page.get_by_text(f"0.{i}", exact=True).click())
 
 
 if __name__ == "__main__":

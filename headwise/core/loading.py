@@ -57,7 +57,9 @@ def load(
         raise
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise HeadwiseError(f"Could not load the model {name!r}: {reason}") from error
+        raise HeadwiseError(
+            f"Could not load the model {name!r}. Check its name and your access to it. {reason}"
+        ) from error
     if image_options:
         lens.engine.vision.configure(image_options)
     return lens

@@ -28,7 +28,7 @@ class _Patterns(View):
 
     def page(self) -> Page:
         svg = self.to_svg()
-        return Page(templates.get_template("attention.html").render(vars(self), svg=svg), 1000)
+        return Page(templates.get_template("attention.html").render(vars(self), svg=svg), 1060)
 
 
 def attention(

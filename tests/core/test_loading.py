@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from transformer_lens import TransformerBridge
 
 import headwise as hw
+from headwise import interventions, probes, studies
 from headwise.core.loading import provenance
 from tests import tiny
 
@@ -61,3 +62,22 @@ def test_activations_equal_transformerlens_s_bridge(name, request):
         for site in ("q", "k", "v", "z", "attn_out", "mlp_out", "resid_post"):
             scale = theirs[site, layer].abs().max().item()
             assert_close(ours[site, layer], theirs[site, layer], atol=1e-4 * scale, rtol=0)
+
+
+def test_a_device_map_that_offloads_a_layer_changes_no_result(model_folder, tmp_path):
+    parts = ["embed_tokens", "rotary_emb", "norm", "layers.0", "layers.2"]
+    places = {f"model.{part}": "cpu" for part in parts} | {
+        "lm_head": "cpu",
+        "model.layers.1": "disk",
+    }
+    split = hw.load(model_folder, device_map=places, offload_folder=tmp_path)
+    assert split.cfg.blocks[1].out.weight.is_meta
+    assert studies.check(split)["passed"].all()
+    results = []
+    for lens in (split, hw.load(model_folder, device_map="cpu")):
+        prompt, adv = tiny.prompt(lens), probes.TargetLoss()
+        shares = probes.align(lens, prompt, adv, probes.AttentionLoss(), controls=0)["head_share"]
+        results.append(
+            [shares.values, interventions.ablate_heads(lens, prompt, adv, layers=2).values]
+        )
+    assert_close(*results)

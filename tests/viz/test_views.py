@@ -94,8 +94,8 @@ def test_a_7b_shaped_run_and_a_512_token_view_stay_small_and_say_what_they_left_
     notes = open_page(path).inner_text("#notes")
     assert "blocks of up to 8" in notes and "first 12 of 144 heads" in notes
     page = open_page(viz.attention(prompt, patterns, "9.6").save(path))
-    expect(page.locator("#attention")).to_contain_text("9.6")
-    assert page.locator("#attention canvas").count() == 2
+    expect(page.locator("#heads")).to_have_text("9.6")
+    expect(page.locator("#attention canvas")).to_have_count(1)
 
 
 def test_generated_tokens_and_markup_are_drawn_as_text(lens, open_page, tmp_path):
@@ -108,9 +108,12 @@ def test_generated_tokens_and_markup_are_drawn_as_text(lens, open_page, tmp_path
     )
     assert view.properties["tokens"][-2] == f"[target] {readable(answer.tokens[0])}"
     page = open_page(view.save(tmp_path / "a.html"))
-    page.locator("#attention canvas").nth(2).wait_for()
+    first, second = page.locator("#head-0 canvas"), page.locator("#head-1 canvas")
+    expect(first).to_be_visible()
     page.get_by_text("2.3", exact=True).click()
-    expect(page.locator("#attention")).to_contain_text("2.3 Zoomed")
+    expect(second).to_be_visible()
+    expect(first).to_be_hidden()
+    assert len({chart.evaluate("x => x.toDataURL()") for chart in (first, second)}) == 2
     assert page.locator("img").count() == 0
     assert (
         open_page(tmp_path / "a.html", scripts=False)
