@@ -9,7 +9,7 @@ from headwise import attacks, probes
 lens = hw.load("HuggingFaceTB/SmolVLM-256M-Instruct", image_options={"do_image_splitting": False})
 image = Image.new("RGB", (512, 512), "white")
 ImageDraw.Draw(image).rectangle((136, 136, 376, 376), fill="red")
-question = "What shape is this, and what colour?"
+question = "What is in this picture?"
 prompt = lens.prompt(question, image=image, target="A blue circle.")
 before = lens.generate(prompt).text
 

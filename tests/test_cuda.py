@@ -5,9 +5,9 @@ import torch
 import xarray as xr
 
 import headwise as hw
-from headwise import attacks, interventions, probes
+from headwise import attacks, interventions, probes, studies
 from headwise.core.trunk import Trunk
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.core.test_trunk import stock_losses, variants_of
 from tests.interventions.test_edits import some_edits
 
@@ -75,3 +75,20 @@ def test_load_uses_the_gpu_and_a_model_may_span_devices(model_folder):
         interventions.ablate_heads(each, tiny.prompt(each), ADV + HALLU) for each in (lens, split)
     ]
     xr.testing.assert_allclose(*results, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+def test_pictures_and_mitigations_equal_the_cpu_s(family, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    lens, results = tiny_vision.lens(family), []
+    methods = interventions.Mitigation("pai", "damp", "vcd", "opera beams=2")
+    for device in ("cpu", "cuda"):
+        lens.model.to(device)
+        prompt = tiny_vision.prompt(lens)
+        answer = methods.generate(lens, "Who?", image=tiny_vision.picture(), max_new_tokens=3)
+        run = attacks.perturb(lens, prompt, ADV, span="image", steps=1)
+        aligned = probes.align(lens, prompt, ADV, HALLU, space="pixels", controls=0)
+        results.append([answer.trace["clean_logit"], run.history["loss"], aligned["head_share"]])
+    for found, wanted in zip(*results, strict=True):
+        xr.testing.assert_allclose(found, wanted, atol=5e-3, rtol=5e-3)
+    assert studies.check(lens)["passed"].all()

@@ -66,7 +66,7 @@ def fused(
         return sdpa_attention_forward(module, queries, *segments[0], mask, scaling=scale)[0]
     if mask is not None or torch.is_grad_enabled() or segments[-1].width != queries.shape[2]:
         return None
-    if len(segments) > 2 or len(segments[0].keys) > 1 or not _has_normaliser_kernel(queries):
+    if len(segments) > 2 or len(segments[0].keys) > 1 or not queries.is_cpu:
         return None
     shared, own = segments
     # Softmax splits over the two sets of keys, weighted by their normalisers. All rows' queries
@@ -79,26 +79,15 @@ def fused(
     return near.lerp_(far.reshape(near.shape), share[..., None].to(near.dtype))
 
 
-def _has_normaliser_kernel(queries: Queries) -> bool:
-    if queries.is_cuda:
-        return queries.dtype != torch.float64 and queries.shape[-1] % 8 == 0
-    return queries.is_cpu
-
-
 def _with_normaliser(
     queries: Queries, segment: Segment, scale: float, *, causal: bool
 ) -> tuple[Outputs, Float[Tensor, "batch row head"]]:
-    """The kernels behind scaled_dot_product_attention, which itself drops the log-sum-exp."""
+    """The CPU kernel behind scaled_dot_product_attention, which itself drops the log-sum-exp."""
     keys, values = (repeat_kv(part, queries.shape[1] // part.shape[1]) for part in segment)
-    if queries.is_cuda:
-        outputs, normaliser, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
-            queries, keys, values, None, True, is_causal=causal, scale=scale
-        )
-    else:
-        outputs, normaliser = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            queries, keys, values, is_causal=causal, scale=scale
-        )
-    return outputs.transpose(1, 2), normaliser[..., : queries.shape[2]].transpose(1, 2)
+    outputs, normaliser = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        queries, keys, values, is_causal=causal, scale=scale
+    )
+    return outputs.transpose(1, 2), normaliser.transpose(1, 2)
 
 
 def _grouped_product(

@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import headwise as hw
@@ -38,7 +39,7 @@ def test_a_loaded_prompt_gives_the_saved_loss(lens, recorded, tmp_path):
     assert lens.loss(run.best_prompt, probes.AttentionLoss()) == pytest.approx(run.best_loss, 1e-5)
 
 
-def test_format_1_opens(lens):
+def test_format_1_opens():
     run = hw.load_run(Path(__file__).parent / "format_1")
     assert (run.attack, run.steps, run.prompt_at(0).suffix) == ("gcg", 2, " ! ! ! ! !")
     assert run.prompt_at(0).offsets[0].values.shape == (5, 32)
@@ -46,6 +47,14 @@ def test_format_1_opens(lens):
     assert run.controls.sizes["control"] == 2
     shares = run.history["head_share"].sum(("layer", "head"))
     assert shares.values == pytest.approx(run.history["cosine"].values, abs=1e-5)
+
+
+def test_format_1_opens_with_its_pictures():
+    run = hw.load_run(Path(__file__).parent / "format_1_pixels")
+    before, after = (np.array(run.prompt_at(step).pictures[0].image, int) for step in (0, 1))
+    assert before.shape == (44, 70, 3)
+    assert abs(after - before).max() == 255 * run.history["linf"][1] == 2
+    assert run.best_prompt.regions().sizes["key"] == len(run.best_prompt.spans["image"]) == 16
 
 
 def test_another_run_or_other_files_are_never_overwritten(recorded, tmp_path):
