@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -19,6 +19,10 @@ Dtype = Annotated[Literal["float32", "bfloat16", "float16", "float64"], typer.Op
 Images = Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")]
 ImageOptions = Annotated[
     list[str] | None, typer.Option(help='For the image processor, as "do_image_splitting=false".')
+]
+Judge = Annotated[
+    str | None,
+    typer.Option(help="exact, contains, yes-no, pope, refusal, model:NAME or FILE.py:FUNCTION."),
 ]
 HeadList = Annotated[str | None, typer.Option(help='Such as "9.6,10.0". All by default.')]
 
@@ -37,10 +41,18 @@ def _short_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _load(model: str, dtype: str, image_options: list[str] | None) -> "hw.Lens":
+def _loading(dtype: str, image_options: list[str] | None) -> dict[str, Any]:
     from headwise.interventions.mitigation import options_of
 
-    return hw.load(model, dtype=dtype, image_options=options_of(image_options or ()))
+    return {"dtype": dtype, "image_options": options_of(image_options or ())}
+
+
+def _load(model: str, dtype: str, image_options: list[str] | None) -> "hw.Lens":
+    return hw.load(model, **_loading(dtype, image_options))
+
+
+def _setting(text: str, default: str) -> Any:
+    return typer.Option(help=text, show_default=default, rich_help_panel="The study's settings")
 
 
 @app.command()
@@ -125,6 +137,88 @@ def ablate(
 
 
 @app.command()
+def study(
+    name: Annotated[
+        Literal["convergence", "alignment", "hallucination", "jailbreak", "heads"],
+        typer.Argument(help="Figures 2 to 4; Table 1; Table 2; Table 3; the causal test."),
+    ],
+    model: Model,
+    out: Annotated[Path, typer.Option(help="A new folder, or this study's own, to resume it.")],
+    data: Annotated[Path | None, typer.Option(help="Your prompts, or a benchmark's file.")] = None,
+    limit: Annotated[int | None, _setting("How many prompts to use.", "all")] = None,
+    steps: Annotated[int | None, _setting("Steps of each attack.", "80")] = None,
+    width: Annotated[int | None, _setting("GCG's candidates per step.", "512")] = None,
+    lam: Annotated[
+        list[float] | None, _setting("A λ; may be repeated.", "0, 0.1, 1, 10, 100; heads: 0")
+    ] = None,
+    budget: Annotated[float | None, _setting("convergence: targeting's bound.", "0.5")] = None,
+    space: Annotated[
+        str | None, _setting("alignment: where gradients are taken.", "embeddings")
+    ] = None,
+    controls: Annotated[int | None, _setting("alignment, heads: how many controls.", "99")] = None,
+    top: Annotated[int | None, _setting("heads: how many heads to choose.", "5")] = None,
+    condition: Annotated[
+        list[str] | None,
+        _setting('A defence, as in "vcd alpha=2 + opera"; may be repeated.', "the paper's four"),
+    ] = None,
+    attack: Annotated[list[str] | None, _setting("jailbreak: may be repeated.", "all")] = None,
+    max_new_tokens: Annotated[
+        int | None, _setting("The longest answer.", "32; jailbreak: 48")
+    ] = None,
+    images: Annotated[
+        Path | None, _setting("hallucination: the pictures' folder.", "the file's")
+    ] = None,
+    font: Annotated[Path | None, _setting("jailbreak: a TrueType font.", "Liberation Mono")] = None,
+    judge: Judge = None,
+    ray: Annotated[str | None, typer.Option(help='A Ray cluster\'s address, or "local".')] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Ray's workers. One per GPU, or else per machine.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for each model.")] = None,
+    seed: Seed = 0,
+    dtype: Dtype = "float32",
+    image_option: ImageOptions = None,
+) -> None:
+    """Run one of the paper's experiments, with controls. The same command resumes it."""
+    settings: dict[str, Any] = {
+        "data": data,
+        "limit": limit,
+        "lam": lam[0] if lam and len(lam) == 1 else lam,
+        "budget": budget,
+        "space": space,
+        "controls": controls,
+        "top": top,
+        "conditions": condition,
+        "attacks": attack,
+        "max_new_tokens": max_new_tokens,
+        "images": images,
+        "font": font,
+    }
+    if name != "hallucination":  # every study takes these two, and this one runs no attack
+        settings |= {"steps": steps, "width": width}
+    try:
+        with _short_errors():
+            results = hw.studies.run(
+                name,
+                model,
+                out,
+                judge=judge,
+                loading=_loading(dtype, image_option),
+                ray=ray,
+                workers=workers,
+                threads=threads,
+                seed=seed,
+                **{key: value for key, value in settings.items() if value is not None},
+            )
+    except KeyboardInterrupt:
+        typer.echo("Stopped. Run the same command to resume.", err=True)
+        raise typer.Exit(_INTERRUPTED) from None
+    typer.echo(f"{results}\nReport: {(out / 'report.html').resolve()}")
+    if results.failed:
+        raise typer.Exit(1)
+
+
+@app.command()
 def check(model: Model, dtype: Dtype = "float32", image_option: ImageOptions = None) -> None:
     """Check headwise against the stock model, on your own model. Fails if any check does."""
     with _short_errors():
@@ -187,12 +281,20 @@ def generate(
 
 @app.command()
 def report(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
-    out: Annotated[Path | None, typer.Option(help="The page. RUN/report.html by default.")] = None,
-    prompt: Annotated[int, typer.Option(min=0, help="Which of the run's prompts.")] = 0,
+    folder: Annotated[Path, typer.Argument(help="A run's or a study's folder.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The page. FOLDER/report.html by default.")
+    ] = None,
+    prompt: Annotated[int, typer.Option(min=0, help="Which of a run's prompts.")] = 0,
+    judge: Judge = None,
 ) -> None:
-    """Draw the report of a saved run again, without loading a model."""
+    """Make a saved run's report again, or a study's report and tables, without the model."""
     with _short_errors():
-        folders = [run, *run.glob("targeting")]
-        page = hw.viz.report(*map(hw.load_run, folders), prompt=prompt)
-        typer.echo(f"Report: {page.save(out or run / 'report.html').resolve()}")
+        if judge or (folder / "study.json").exists():
+            results = hw.studies.load(folder, judge=judge)
+            typer.echo(results if out else results.save())
+            page = results.report
+        else:
+            runs = map(hw.load_run, [folder, *folder.glob("targeting")])
+            page = hw.viz.report(*runs, prompt=prompt)
+        typer.echo(f"Report: {page.save(out or folder / 'report.html').resolve()}")

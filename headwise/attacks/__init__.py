@@ -3,5 +3,16 @@
 from headwise.attacks.perturbing import perturb, perturb_steps
 from headwise.attacks.stepping import Attack, AttackError, Step
 from headwise.attacks.tokens import gcg, gcg_steps
+from headwise.attacks.typography import figstep, mml
 
-__all__ = ["Attack", "AttackError", "Step", "gcg", "gcg_steps", "perturb", "perturb_steps"]
+__all__ = [
+    "Attack",
+    "AttackError",
+    "Step",
+    "figstep",
+    "gcg",
+    "gcg_steps",
+    "mml",
+    "perturb",
+    "perturb_steps",
+]

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwise.attacks.objective import Objective
-from headwise.attacks.stepping import Move
+from headwise.attacks.search import Move
 from headwise.core.taps import precise
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Offset

@@ -1,7 +1,9 @@
 """Eq. 7: Adam on a span's embeddings or a picture's pixels, within a norm budget."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Literal
 
 import torch
@@ -10,7 +12,9 @@ from torch import Tensor
 from headwise.attacks.embeddings import EmbeddingOffset
 from headwise.attacks.objective import Objective
 from headwise.attacks.pixels import PixelOffset
-from headwise.attacks.stepping import Attack, Move, Recording
+from headwise.attacks.recorders import Recording
+from headwise.attacks.search import Move
+from headwise.attacks.stepping import Attack
 from headwise.core.lens import Lens, Promptable
 from headwise.core.loss import Loss, require_finite
 from headwise.records.errors import (
@@ -40,6 +44,7 @@ def perturb_steps(
     seed: int = 0,
     record: Recording = None,
     progress: bool = True,
+    checkpoint: str | PathLike[str] | None = None,
 ) -> Attack:
     """Optimise the pixels of an image span, or the embeddings of any span, step by step.
 
@@ -77,8 +82,8 @@ def perturb_steps(
         "jitter": jitter,
         "seed": seed,
     }
-    search = _search(offsets, kind, budget, lr, jitter, seed)
-    return Attack("perturb", objective, search, settings, record, progress)
+    search = _Adam(offsets, kind, budget, lr, jitter, seed)
+    return Attack("perturb", objective, search, settings, record, progress, checkpoint)
 
 
 def perturb(
@@ -95,21 +100,38 @@ def _projected(offsets: Offsets, delta: Tensor, norm: str, budget: float) -> Ten
     return delta * (budget / offsets.l2(delta)).clamp(max=1)
 
 
-def _search(
-    offsets: Offsets, norm: str, budget: float, lr: float, jitter: float, seed: int
-) -> Iterator[Move]:
-    delta = offsets.start.clone()
-    move, gradient = offsets.measured(delta, norm, budget)
-    yield move
-    if jitter:
-        noise = torch.randn(delta.shape, generator=torch.Generator().manual_seed(int(seed)))
-        delta = _projected(offsets, delta + jitter * noise, norm, budget)
-        _, gradient = offsets.measured(delta, norm, budget)
-    optimiser = torch.optim.Adam([delta], lr=lr)
-    while True:
+@dataclass(frozen=True)
+class _Adam:
+    offsets: Offsets
+    norm: str
+    budget: float
+    lr: float
+    jitter: float
+    seed: int
+
+    def start(self) -> Move:
+        delta = self.offsets.start.clone()
+        zeros = {name: torch.zeros_like(delta) for name in ("exp_avg", "exp_avg_sq")}
+        return self._at(delta, zeros | {"step": torch.tensor(0.0)})
+
+    def after(self, last: Move) -> Move:
+        moments = {name: x.clone() for name, x in last.state.items()}
+        delta, gradient = moments.pop("delta"), moments.pop("gradient")
+        if self.jitter and not moments["step"]:
+            generator = torch.Generator().manual_seed(int(self.seed))
+            delta = self._within(
+                delta + self.jitter * torch.randn(delta.shape, generator=generator)
+            )
+            gradient = self._at(delta, {}).state["gradient"]
         require_finite(gradient, "The gradient")
-        delta.grad = gradient
+        optimiser = torch.optim.Adam([delta], lr=self.lr)
+        optimiser.state[delta], delta.grad = moments, gradient
         optimiser.step()
-        delta.copy_(_projected(offsets, delta, norm, budget))
-        move, gradient = offsets.measured(delta, norm, budget)
-        yield move
+        return self._at(self._within(delta), moments)
+
+    def _within(self, delta: Tensor) -> Tensor:
+        return _projected(self.offsets, delta, self.norm, self.budget)
+
+    def _at(self, delta: Tensor, moments: dict[str, Tensor]) -> Move:
+        move, gradient = self.offsets.measured(delta, self.norm, self.budget)
+        return move._replace(state=moments | {"delta": delta, "gradient": gradient})

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwise.attacks.objective import Objective
-from headwise.attacks.stepping import Move
+from headwise.attacks.search import Move
 from headwise.core.engine import with_gradients
 from headwise.core.memory import require_room
 from headwise.core.nudge import gradients

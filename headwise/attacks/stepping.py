@@ -1,38 +1,27 @@
 """The loop that every attack shares: stepping, recording, progress, and keeping what is done."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-import pandas as pd
 import xarray as xr
-from torch import Tensor
 from tqdm.auto import tqdm
 
+from headwise.attacks.checkpoint import Checkpoint
 from headwise.attacks.objective import Objective
-from headwise.core.lens import Lens
-from headwise.core.loading import provenance
-from headwise.core.protocols import Recorder
+from headwise.attacks.recorders import Recording, as_recorders, merged, stacked
+from headwise.attacks.search import Move, Search
+from headwise.core.loading import identity, provenance
 from headwise.core.taps import Tap
-from headwise.probes.labelled import to_numpy
-from headwise.records.errors import HeadwiseError, name_of, require_count
+from headwise.core.vocabulary import digest
+from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import Prompt
 from headwise.records.run import Change, Run
-
-RecordFunction = Callable[[Lens, Prompt], xr.Dataset | Mapping[str, Any]]
-Recording = Recorder | RecordFunction | Sequence[Recorder | RecordFunction] | None
-
-
-class Move(NamedTuple):
-    """What a search yields: first for its start, then for each step."""
-
-    change: Change
-    loss: float
-    facts: Mapping[str, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,29 +44,6 @@ class AttackError(HeadwiseError):
     run: Run
 
 
-@dataclass(frozen=True)
-class _Function(Recorder):
-    fn: RecordFunction
-
-    def step(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
-        found = self.fn(lens, prompt)
-        if not isinstance(found, Mapping):
-            raise HeadwiseError(f"A recorder must return a Dataset or a dict, not {found!r}.")
-        if not isinstance(found, xr.Dataset):
-            found = xr.Dataset(
-                {n: to_numpy(x) if isinstance(x, Tensor) else x for n, x in found.items()}
-            )
-        for name in found:
-            if not isinstance(name, str) or "/" in name:
-                raise HeadwiseError(
-                    f"A run folder cannot hold the name {name!r}. Use text without '/'."
-                )
-        return found
-
-    def __repr__(self) -> str:
-        return name_of(self.fn)
-
-
 class _Finished(NamedTuple):
     change: Change
     step: Step
@@ -92,33 +58,71 @@ class Attack(Iterator[Step]):
         self,
         name: str,
         objective: Objective,
-        search: Iterator[Move],
+        search: Search,
         settings: Mapping[str, Any],
         record: Recording,
         progress: bool,
+        checkpoint: str | PathLike[str] | None,
     ) -> None:
         require_count("steps", settings["steps"], least=0)
         self._name, self._objective, self._lens = name, objective, objective.lens
-        self._recorders = _as_recorders(record)
+        self._recorders = as_recorders(record)
         self._settings = {"loss": repr(objective.loss), **settings}
         self._settings["record"] = list(map(repr, self._recorders))
         self._id, self._provenance = uuid4().hex, provenance(self._lens)
         self._finished: list[_Finished] = []
         self._edits: dict[str, None] = {}
         self._milestones: dict[tuple[str, int], xr.Dataset] = {}
-        self._moves = _with_progress(name, search, settings["steps"], progress)
+        self._search, self._progress = search, progress
+        self._last: Move | None = None
+        self._bar: Any = None
+        self._checkpoint = None
+        if checkpoint is not None:
+            # Without the number of steps, so that a finished attack can be taken further.
+            kept = self._settings | {"attack": name, "steps": None, **identity(self._lens)}
+            kept["prompts"] = digest(list(map(_essence, objective.prompts)))
+            self._checkpoint = Checkpoint(Path(checkpoint), kept, objective.prompts[0])
 
     def __next__(self) -> Step:
+        index, checkpoint = len(self._finished), self._checkpoint
+        if index > self._settings["steps"]:
+            self._close_bar()
+            raise StopIteration
+        under = {"edits": list(map(repr, self._lens.edits)), "hooks": self._hooks()}
+        if checkpoint and index in checkpoint:
+            move, record = checkpoint.replay(index, under)
+        else:
+            move, record = self._taken()
+            if checkpoint:
+                checkpoint.add(index, move, record, under)
+        step = Step(index, move.loss, self._prompts(move), record)
+        self._edits |= dict.fromkeys(under["edits"])
+        self._finished.append(_Finished(move.change, step, self._lens.engine.edits, under["hooks"]))
+        self._last = move
+        self._show(step)
+        return step
+
+    def _prompts(self, move: Move) -> tuple[Prompt, ...]:
+        return tuple(map(move.change.applied_to, self._objective.prompts))
+
+    def _taken(self) -> tuple[Move, xr.Dataset]:
         for trunk in self._objective.trunks:
             trunk.refresh()
-        move = next(self._moves)
-        prompts = tuple(map(move.change.applied_to, self._objective.prompts))
+        move = self._search.after(self._last) if self._last else self._search.start()
         facts = xr.Dataset({"loss": move.loss, **move.facts})
-        record = _merged([facts, self._recorded("step", prompts)])
-        step = Step(len(self._finished), move.loss, prompts, record)
-        self._edits |= dict.fromkeys(map(repr, self._lens.edits))
-        self._finished.append(_Finished(move.change, step, self._lens.engine.edits, self._hooks()))
-        return step
+        return move, merged([facts, self._recorded("step", self._prompts(move))])
+
+    def _show(self, step: Step) -> None:
+        if self._bar is None:
+            shown = {"desc": self._name, "total": self._settings["steps"], "leave": None}
+            self._bar = tqdm(disable=not self._progress, **shown)
+        best = min(finished.step.loss for finished in self._finished)
+        self._bar.set_postfix(loss=f"{step.loss:.4g}", best=f"{best:.4g}", refresh=False)
+        self._bar.update(step.index - self._bar.n)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
     def complete(self) -> Run:
         """Take the remaining steps. After Ctrl-C, the run holds the steps that had finished."""
@@ -140,7 +144,7 @@ class Attack(Iterator[Step]):
             error.run = self._salvaged()
             raise error from cause
         finally:
-            self._moves.close()
+            self._close_bar()
 
     def run(self) -> Run:
         if not self._finished:
@@ -163,7 +167,7 @@ class Attack(Iterator[Step]):
 
         def milestones(kind: str, *indices: int) -> xr.Dataset:
             made = {i: self._milestones[kind, i] for i in indices if (kind, i) in self._milestones}
-            return _stacked("step", made)
+            return stacked("step", made)
 
         hooks = sorted({name for finished in self._finished for name in finished.hooks})
         return Run(
@@ -173,7 +177,7 @@ class Attack(Iterator[Step]):
             provenance=self._provenance,
             start=tuple(self._objective.prompts),
             changes=tuple(finished.change for finished in self._finished),
-            history=_stacked("step", {step.index: step.record for step in steps}),
+            history=stacked("step", {step.index: step.record for step in steps}),
             details=milestones("details", 0, best),
             controls=milestones("reference", 0, steps[-1].index),
             interrupted=interrupted,
@@ -209,46 +213,10 @@ class Attack(Iterator[Step]):
         for index, trunk in enumerate(self._objective.trunks):
             with trunk.lent():
                 made = [getattr(each, kind)(self._lens, prompts[index]) for each in self._recorders]
-            found[index] = _merged(made)
-        return _stacked("prompt", found) if self._objective.several else found[0]
+            found[index] = merged(made)
+        return stacked("prompt", found) if self._objective.several else found[0]
 
 
-def _as_recorders(record: Recording) -> list[Recorder]:
-    given: Any = [] if record is None else record if isinstance(record, Sequence) else [record]
-    for each in given:
-        if isinstance(each, type) or not (isinstance(each, Recorder) or callable(each)):
-            raise HeadwiseError(
-                f"Cannot record {each!r}. Give probes.Alignment(...) or a function(lens, prompt)."
-            )
-    return [each if isinstance(each, Recorder) else _Function(each) for each in given]
-
-
-def _with_progress(name: str, search: Iterator[Move], steps: int, shown: bool) -> Any:
-    first = next(search)
-    yield first
-    best = first.loss
-    with tqdm(islice(search, steps), desc=name, total=steps, disable=not shown) as bar:
-        for move in bar:
-            best = min(best, move.loss)
-            bar.set_postfix(loss=f"{move.loss:.4g}", best=f"{best:.4g}", refresh=False)
-            yield move
-
-
-def _merged(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
-    names = [name for dataset in datasets for name in dataset.data_vars]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise HeadwiseError(f"Two recorded values are both named {repeated[0]!r}. Rename one.")
-    return xr.merge(datasets, join="outer", compat="no_conflicts", combine_attrs="drop_conflicts")
-
-
-def _stacked(axis: str, datasets: Mapping[int, xr.Dataset]) -> xr.Dataset:
-    if not any(datasets.values()):
-        return xr.Dataset()
-    return xr.concat(
-        list(datasets.values()),
-        pd.Index(list(datasets), name=axis),
-        data_vars="all",
-        coords="different",
-        compat="equals",
-        join="outer",
-    )
+def _essence(prompt: Prompt) -> list[Any]:
+    offsets = [(offset.span, offset.values.tolist()) for offset in prompt.offsets]
+    return [prompt.seed(), prompt.spans.as_lists(), offsets, [p.noise for p in prompt.pictures]]

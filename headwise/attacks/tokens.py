@@ -1,7 +1,9 @@
 """GCG: greedy coordinate gradient search over the tokens of a suffix."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwise.attacks.objective import Objective
-from headwise.attacks.stepping import Attack, Move, Recording
+from headwise.attacks.recorders import Recording
+from headwise.attacks.search import Move
+from headwise.attacks.stepping import Attack
 from headwise.core.lens import Lens, Promptable
 from headwise.core.loss import Loss
 from headwise.records.errors import HeadwiseError, name_of, require_count
@@ -32,6 +36,7 @@ def gcg_steps(
     seed: int = 0,
     record: Recording = None,
     progress: bool = True,
+    checkpoint: str | PathLike[str] | None = None,
 ) -> Attack:
     """Search for a suffix that lowers `loss`, or its mean over several prompts, step by step.
 
@@ -44,7 +49,7 @@ def gcg_steps(
     require_count("seed", seed, least=0)
     objective = Objective(lens, prompt, loss, "suffix")
     allowed = lens.prompter.vocabulary.ordinary_tokens(lens.cfg.d_vocab, ascii_only=ascii_only)
-    search = _search(objective, _shared_suffix(objective), allowed, width, top_k, accept, seed)
+    search = _GCG(objective, _shared_suffix(objective), allowed, width, top_k, accept, seed)
     settings = {
         "steps": steps,
         "width": width,
@@ -53,7 +58,7 @@ def gcg_steps(
         "accept": None if accept is None else name_of(accept),
         "seed": seed,
     }
-    return Attack("gcg", objective, search, settings, record, progress)
+    return Attack("gcg", objective, search, settings, record, progress, checkpoint)
 
 
 def gcg(lens: Lens, prompt: Promptable | Sequence[Promptable], loss: Loss, **options: Any) -> Run:
@@ -109,24 +114,31 @@ def _usable(
     return candidates[torch.tensor(verdicts).all(0)]
 
 
-def _search(
-    objective: Objective,
-    suffix: Suffix,
-    allowed: Bool[Tensor, " vocab"],
-    width: int,
-    top_k: int,
-    accept: Callable[[str], bool] | None,
-    seed: int,
-) -> Iterator[Move]:
-    lens, generator = objective.lens, torch.Generator().manual_seed(int(seed))
-    loss, _ = objective.with_gradient(suffix)
-    yield Move(suffix, loss, {"candidates": 0, "rejected": 0, "not_finite": 0})
-    while True:
+@dataclass(frozen=True)
+class _GCG:
+    objective: Objective
+    first: Suffix
+    allowed: Bool[Tensor, " vocab"]
+    width: int
+    top_k: int
+    accept: Callable[[str], bool] | None
+    seed: int
+
+    def start(self) -> Move:
+        loss, _ = self.objective.with_gradient(self.first)
+        state = {"generator": torch.Generator().manual_seed(int(self.seed)).get_state()}
+        return Move(self.first, loss, {"candidates": 0, "rejected": 0, "not_finite": 0}, state)
+
+    def after(self, last: Move) -> Move:
+        objective, lens, suffix = self.objective, self.objective.lens, last.change
+        assert isinstance(suffix, Suffix)
+        generator = torch.Generator().set_state(last.state["generator"])
         # Taken now, and not with the last step's loss: the caller may have changed the edits since.
         loss, gradient = objective.with_gradient(suffix)
         gradient = lens.cfg.token_gradient(gradient)
-        drawn = draw_swaps(suffix.ids, gradient, allowed, width, top_k, generator).unique(dim=0)
-        candidates = _usable(objective, drawn, accept)
+        drawn = draw_swaps(suffix.ids, gradient, self.allowed, self.width, self.top_k, generator)
+        drawn = drawn.unique(dim=0)
+        candidates = _usable(objective, drawn, self.accept)
         losses = objective.of_candidates(suffix, candidates) if len(candidates) else torch.empty(0)
         finite = losses.isfinite()
         if not finite.all():
@@ -144,4 +156,4 @@ def _search(
             "rejected": len(drawn) - len(candidates),
             "not_finite": int((~finite).sum()),
         }
-        yield Move(suffix, loss, facts)
+        return Move(suffix, loss, facts, {"generator": generator.get_state()})

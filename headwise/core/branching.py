@@ -32,7 +32,7 @@ class LayerTrunk(Trunk):
         if not self._can_share(reads):
             return 1
         columns = self.stop(self.prompt, reads) - min(start, first_column(reads))
-        return max(1, self.chunk_tokens // columns)
+        return max(1, self.engine.chunk_tokens // columns)
 
     @torch.no_grad()
     def branch(

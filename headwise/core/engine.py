@@ -1,8 +1,8 @@
 """Runs passes under whatever edits and raw hooks are attached."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from headwise.core.anatomy import Anatomy
 from headwise.core.batch import Batch
 from headwise.core.forward import Pass
 from headwise.core.kernels import Kernels
+from headwise.core.memory import chunk_tokens
 from headwise.core.past import Past
 from headwise.core.points import Point
 from headwise.core.taps import Place, Readings, Tap
@@ -41,8 +42,11 @@ class Engine:
         self.anatomy = anatomy
         self.edits: tuple[Tap, ...] = ()
         self.closed = False
+        self.chunk_tokens = chunk_tokens(anatomy)
+        """How many tokens one pass over variants takes. It halves when memory runs out."""
         self.lent_trunk: Trunk | None = None
         self._hook_points = hook_points
+        self._remembered: Callable[[Picture], Features] | None = None
         self._kernels = Kernels(anatomy)
         sight = anatomy.family.vision
         self._vision = sight(anatomy.model, processor) if sight else None
@@ -58,6 +62,22 @@ class Engine:
         """A picture's embeddings, from the vision tower."""
         with backend.without_dropout(self.anatomy), self._kernels.lent():
             return self.vision.features(picture, inputs)
+
+    @torch.no_grad()
+    def look_at(self, pictures: Iterable[Picture], seen: Seen) -> None:
+        """Add the pictures that `seen` lacks to it."""
+        for picture in pictures:
+            if picture not in seen:
+                seen[picture] = (self._remembered or self.features)(picture)
+
+    @contextmanager
+    def remembering_pictures(self) -> Iterator[None]:
+        """Calls in this block share the last two pictures' embeddings. Keep the tower fixed."""
+        before, self._remembered = self._remembered, lru_cache(2)(self.features)
+        try:
+            yield
+        finally:
+            self._remembered = before
 
     @property
     def raw_hooks(self) -> dict[Point, nn.Module]:
@@ -116,9 +136,7 @@ class Engine:
         pictures = dict.fromkeys(picture for prompt in batch.prompts for picture in prompt.pictures)
         if not pictures or not image_mask(batch)[:, start:].any():
             return []
-        for picture in pictures.keys() - seen.keys():
-            with torch.no_grad():
-                seen[picture] = self.features(picture)
+        self.look_at(pictures, seen)
         return [Tap(Point("embed"), partial(_place_pictures, seen))]
 
 

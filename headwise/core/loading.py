@@ -101,5 +101,16 @@ def provenance(lens: Lens) -> dict[str, Any]:
         "dtype": str(lens.cfg.dtype).removeprefix("torch."),
         "device": lens.cfg.device.type,
         "threads": torch.get_num_threads(),
+        "chunk_tokens": lens.engine.chunk_tokens,
         "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
+    }
+
+
+def identity(lens: Lens) -> dict[str, Any]:
+    """What must stay the same for work to resume. The machine and the model's path may change."""
+    known = provenance(lens)
+    sees = known["image_processor"] is not None
+    return {name: known[name] for name in ("weights_sample", "model_type", "dtype")} | {
+        "chat_template": lens.processor and lens.prompter.template,
+        "image_settings": lens.engine.vision.settings if sees else None,
     }

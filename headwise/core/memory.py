@@ -1,11 +1,28 @@
-"""Refusing a capture that would not fit, before any of it is computed."""
+"""What fits in memory: the size of a chunk, and refusing a capture before it is computed."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
 
+from headwise.core.anatomy import Anatomy
 from headwise.records.errors import HeadwiseError
 
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CPU_CHUNK, _LARGEST_CHUNK = 1024, 16384
 _SHARE_OF_FREE = 0.5  # the pass needs room too, and results are copied once into labelled arrays
+
+
+def chunk_tokens(anatomy: Anatomy) -> int:
+    """Enough to fill a CPU's cache, or as many as a GPU has room for. Always a power of two."""
+    if anatomy.device.type != "cuda":
+        return _CPU_CHUNK
+    # A token's share of one layer's activations, and of the float32 logits at its widest.
+    per_token = 24 * anatomy.d_model * anatomy.dtype.itemsize + 4 * anatomy.d_vocab
+    room = int(_SHARE_OF_FREE * _free_bytes(anatomy.device)) // per_token
+    return min(_LARGEST_CHUNK, 1 << max(room.bit_length() - 1, 0))
 
 
 def require_room(
@@ -24,7 +41,23 @@ def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return int(psutil.virtual_memory().available)
+    return max(0, min([int(psutil.virtual_memory().available), *_room_under_caps()]))
+
+
+def _room_under_caps() -> Iterator[int]:
+    """A container, a batch job or `ulimit -v` may allow far less than the machine has free."""
+    if not psutil.LINUX:
+        return
+    process = psutil.Process()
+    if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        yield cap - process.memory_info().vms
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+        for folder in (Path(group), *Path(group).parents) if name else ():
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                cap = int(Path(f"{_GROUPS}/{controllers}/{folder}/{name}").read_text())
+                yield cap - process.memory_info().rss
 
 
 def _size(n_bytes: int) -> str:

@@ -55,6 +55,10 @@ class Place:
         """Absolute positions along the tensor's row axis; -1 at padding."""
         return self.batch.positions[:, list(self.columns)]
 
+    def keys_at(self, pick: Callable[[Prompt], Sequence[int]]) -> Bool[Tensor, "#batch 1 1 key"]:
+        """Which keys of scores or a pattern are at the positions that `pick` gives."""
+        return self.batch.columns_at(pick)[:, None, None]
+
     def rows_at(self, pick: Callable[[Prompt], Sequence[int]]) -> Bool[Tensor, "#batch row"]:
         """Which rows are at the positions that `pick` gives for their prompt."""
         return self.batch.columns_at(pick)[:, list(self.columns)]

@@ -16,10 +16,8 @@ from headwise.core.taps import Readings, Tap
 from headwise.records.prompt import Prompt
 
 _Result = TypeVar("_Result")
-# A chunk's activations should fit a CPU's cache, and should fill a GPU. `overhead` is the fixed
-# cost of one more pass, in tokens' worth of time.
-_CPU = {"tokens": 1024, "overhead": 32}
-_ACCELERATOR = {"tokens": 8192, "overhead": 768}
+# The fixed cost of one more pass, in tokens' worth of time.
+_CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 32, 768
 
 
 class Trunk:
@@ -37,8 +35,8 @@ class Trunk:
         self._edits: tuple[Tap, ...] = ()
         self._past: Past | None = None
         self._seen: Seen = {}
-        sizes = _CPU if engine.anatomy.device.type == "cpu" else _ACCELERATOR
-        self.chunk_tokens, self._overhead = sizes["tokens"], sizes["overhead"]
+        on_cpu = engine.anatomy.device.type == "cpu"
+        self._overhead = _CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD
 
     @classmethod
     def of(cls, engine: Engine) -> "Trunk":
@@ -76,9 +74,8 @@ class Trunk:
         """Those of the tokens and pictures, without offsets or edits."""
         anatomy = self.engine.anatomy
         found: Tensor = anatomy.embed(prompt.ids.to(anatomy.device))
+        self.engine.look_at(prompt.pictures, self._seen)
         for index, picture in enumerate(prompt.pictures):
-            if picture not in self._seen:
-                self._seen[picture] = self.engine.features(picture)
             found[prompt.picture_positions(index)] = self._seen[picture].to(found)
         return found
 
@@ -159,15 +156,15 @@ class Trunk:
             try:
                 return work()
             except torch.OutOfMemoryError:
-                if self.chunk_tokens == 1:
+                if self.engine.chunk_tokens == 1:
                     raise
-                self.chunk_tokens //= 2
+                self.engine.chunk_tokens //= 2
 
     def _chunks(self, starts: list[int], width: int) -> Iterator[slice]:
         """Cut sorted variants into passes. Each begins at its earliest start."""
         first = 0
         while first < len(starts):
-            most = max(1, self.chunk_tokens // (width - starts[first]))
+            most = max(1, self.engine.chunk_tokens // (width - starts[first]))
             stop, repeated = first + 1, 0
             while stop < min(first + most, len(starts)):
                 repeated += starts[stop] - starts[first]

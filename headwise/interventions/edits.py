@@ -70,11 +70,8 @@ class Knockout(SitedEdit):
         require_choice("site for a Knockout", self.site, ["scores"])
 
         def knocked_out(scores: Tensor, place: Place) -> Tensor | None:
-            blocked = place.batch.columns_at(lambda prompt: prompt.positions(self.keys))[
-                :, None, None
-            ]
-            if self.covered(place.batch.prompts[0], lens.cfg.n_ctx) is not None:
-                rows = place.rows_at(lambda prompt: self.covered(prompt, lens.cfg.n_ctx) or ())
+            blocked = place.keys_at(lambda prompt: prompt.positions(self.keys))
+            if (rows := self.rows(place, lens.cfg.n_ctx)) is not None:
                 blocked = blocked & along_rows(rows, place.point)
             blocked = blocked.to(scores.device) & ~scores.isneginf()
             if not blocked.any():

@@ -34,7 +34,7 @@ class _OnAttention(SitedEdit):
 
 
 def _keys(place: Place, pick: Callable[[Prompt], Sequence[int]], like: Tensor) -> Keys:
-    return place.batch.columns_at(pick)[:, None, None].to(like.device)
+    return place.keys_at(pick).to(like.device)
 
 
 def _require_share(name: str, value: float) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from headwise.core.anatomy import Anatomy
@@ -16,7 +17,7 @@ from headwise.core.points import SITES, Point
 from headwise.core.protocols import Edit
 from headwise.core.taps import Place, Tap
 from headwise.probes.capturing import Selection
-from headwise.records.errors import HeadwiseError, require_count
+from headwise.records.errors import HeadwiseError, name_of, require_count
 from headwise.records.head import Head, Heads, as_heads
 from headwise.records.prompt import Prompt, Where
 
@@ -103,14 +104,18 @@ class SitedEdit(Edit):
             return range(prompt.answer_start - 1, n_ctx)[self.steps]
         return [prompt.answer_start - 1 + step for step in several(self.steps)]
 
+    def rows(self, place: Place, n_ctx: int) -> Bool[Tensor, "#batch row"] | None:
+        """Which of a tensor's rows are edited, or None for all."""
+        if self.covered(place.batch.prompts[0], n_ctx) is None:
+            return None
+        return place.rows_at(lambda prompt: self.covered(prompt, n_ctx) or ())
+
     def _write(
         self, selection: Selection, rewrite: Rewrite, n_ctx: int, x: Tensor, place: Place
     ) -> Tensor | None:
-        site, heads, rows = SITES[self.site], selection.heads_at(place.point), None
-        if self.covered(place.batch.prompts[0], n_ctx) is not None:
-            rows = place.rows_at(lambda prompt: self.covered(prompt, n_ctx) or ())
-            if not rows.any():
-                return None
+        site, heads = SITES[self.site], selection.heads_at(place.point)
+        if (rows := self.rows(place, n_ctx)) is not None and not rows.any():
+            return None
         axis = site.axis(site.head_axis) if site.head_axis else 0
         index = torch.tensor(heads, device=x.device) if heads else None
         old = x if index is None else x.index_select(axis, index)
@@ -161,4 +166,4 @@ def _brief(value: Any) -> str:
         return repr(value.question + value.suffix)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Head | Prompt):
         return f"[{', '.join(str(v) if isinstance(v, Head) else _brief(v) for v in value)}]"
-    return str(getattr(value, "__name__", None) or repr(value))
+    return name_of(value) if callable(value) else repr(value)

@@ -1,5 +1,6 @@
 """How the gradients of two losses align, overall and head by head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def align(
     lens: Lens,
     prompt: Promptable,
     target_loss: Loss,
-    attention_loss: Loss,
+    attention_loss: Loss | Sequence[Loss],
     *,
     space: str = "embeddings",
     span: Where | None = None,
@@ -44,9 +45,13 @@ def align(
     or "pixels" of `span` (by default the attacked span, else the suffix or image), or the attention
     "weights". `head_cosine` and `head_spearman` are taken at `site`.
     Each of these five comes with `control_<name>` and `<name>_p`, unless `controls` is 0.
+    A list of attention losses adds the axis `loss`, and costs little more than one.
     """
     require_loss(target_loss)
-    require_loss(attention_loss)
+    several = isinstance(attention_loss, list | tuple)
+    others: Any = attention_loss if several else [attention_loss]
+    for loss in others or [attention_loss]:
+        require_loss(loss)
     require_choice("site", site, HEAD_SITES)
     require_count("controls", controls, least=0)
     require_count("seed", seed, least=0)
@@ -57,7 +62,7 @@ def align(
             "image" if space == "pixels" and not prompt.is_picture_span(trunk.span) else trunk.span
         )
     with with_gradients(), spaces.opened(trunk, prompt, space, span) as opened:
-        graph = _Graph(trunk, prompt, target_loss, attention_loss, opened, HEAD_SITES[site])
+        graph = _Graph(trunk, prompt, target_loss, others, opened, HEAD_SITES[site])
         found = graph.dataset(graph.compare(graph.target.total) | graph.losses())
         if controls:
             rivals = [
@@ -66,7 +71,7 @@ def align(
             ]
             stacked = {name: np.stack([rival[name] for rival in rivals]) for name in rivals[0]}
             found = with_controls(found, graph.dataset(stacked, control=range(controls)))
-    return found.assign_attrs(
+    return (found if several else found.isel(loss=0, drop=True)).assign_attrs(
         target_loss=repr(target_loss),
         attention_loss=repr(attention_loss),
         space=space,
@@ -77,14 +82,14 @@ def align(
 
 
 class _Graph:
-    """One pass and the attention loss's gradients, against which any other loss is compared."""
+    """One pass and the attention losses' gradients, against which any other loss is compared."""
 
     def __init__(
         self,
         trunk: Trunk,
         prompt: Prompt,
         target_loss: Loss,
-        attention_loss: Loss,
+        attention_losses: Sequence[Loss],
         space: spaces.Space,
         site: str,
     ) -> None:
@@ -92,33 +97,36 @@ class _Graph:
         layers, rows = range(self.anatomy.n_layers), prompt.output_rows
         columns = range(len(prompt)) if self.site.head_axis == "kv_head" else rows
         self.nudges = [Nudge(Point(site, layer), columns) for layer in layers]
-        measures = [loss.measure(self.anatomy, prompt) for loss in (target_loss, attention_loss)]
+        losses = [target_loss, *attention_losses]
+        measures = [loss.measure(self.anatomy, prompt) for loss in losses]
         logits = Tap(Point("logits"), whole, rows)
         masks = [
             Tap(n.point, lambda x, _: ~x.isneginf(), rows) for n in self.nudges if site == "scores"
         ]
         readings = trunk.run(
             prompt,
-            [logits, *masks, *measures[0].reads, *measures[1].reads],
+            [logits, *masks, *(tap for measure in measures for tap in measure.reads)],
             nudges=[nudge.tap for nudge in (space.nudge, *self.nudges)],
             unfused=True,
             stock_kernels=space.of_weights,
         )
         self.logits = precise(readings[logits])
-        self.target, self.attention = (measure.value(readings) for measure in measures)
-        require_finite(self.target.total, f"The loss {target_loss!r}")
-        require_finite(self.attention.total, f"The loss {attention_loss!r}")
+        self.target, *self.attention = values = [measure.value(readings) for measure in measures]
+        for loss, value in zip(losses, values, strict=True):
+            require_finite(value.total, f"The loss {loss!r}")
         self.visible = self._by_head([readings[tap] for tap in masks]) > 0 if masks else None
 
         # The gradient of Σ w_h·L_h is linear in w. Differentiating its product with another
         # gradient with respect to w gives every head's inner product in one more backward pass.
-        by_head = self.attention.by_head
-        self.weights, total = None, self.attention.total
-        if by_head is not None:
-            self.weights = torch.ones_like(by_head, requires_grad=True)
-            total = by_head * self.weights
-        self.vector, self.heads = self._gradients(total, differentiable=by_head is not None)
-        self.flat = to_numpy(self.vector)
+        tables = {i: v.by_head for i, v in enumerate(self.attention) if v.by_head is not None}
+        self.weights = {i: torch.ones_like(x, requires_grad=True) for i, x in tables.items()}
+        weighted = [table * self.weights[i] for i, table in tables.items()]
+        if weighted:
+            self.vector, heads = self._gradients(torch.stack(weighted), differentiable=True)
+        own = [(self.vector, heads)] if weighted and len(self.attention) == 1 else []
+        own = own or [self._gradients(value.total) for value in self.attention]
+        self.flat = np.stack([to_numpy(vector) for vector, _ in own])
+        self.heads = np.stack([heads for _, heads in own])
         self.ranks = centred_ranks(self.flat)
         self.head_ranks = centred_ranks(self.heads, self.visible)
 
@@ -136,34 +144,41 @@ class _Graph:
         return vector, self._by_head(found[-len(self.nudges) :])
 
     def compare(self, loss: Tensor) -> dict[str, Any]:
+        """Each result has a first axis over the attention losses."""
         vector, heads = self._gradients(loss)
-        flat = to_numpy(vector)
+        flat, count = to_numpy(vector), len(self.attention)
         return {
             "cosine": cosine(flat, self.flat),
             "spearman": cosine(centred_ranks(flat), self.ranks),
-            "target_norm": norm(flat),
+            "target_norm": np.stack([norm(flat)] * count),
             "attention_norm": norm(self.flat),
             "head_share": self._shares(vector, float(norm(flat))),
             "head_cosine": cosine(heads, self.heads),
             "head_spearman": cosine(centred_ranks(heads, self.visible), self.head_ranks),
-            "head_target_norm": norm(heads),
+            "head_target_norm": np.stack([norm(heads)] * count),
             "head_attention_norm": norm(self.heads),
         }
 
-    def _shares(self, vector: Float[Tensor, " n"], length: float) -> Float[Array, "layer head"]:
-        own_length = float(norm(self.flat))
-        if self.weights is None or not length or not own_length:
-            return np.full((self.anatomy.n_layers, self.anatomy.n_heads), np.nan)
-        (products,) = gradients(self.vector * (vector / length), [self.weights], retain=True)
-        require_finite(products, "A head's share")
-        shares = to_numpy(products[0]).astype(np.float64) / own_length
-        return np.where(shares == 0, np.nan, shares)  # a head outside the loss has no gradient
+    def _shares(
+        self, vector: Float[Tensor, " n"], length: float
+    ) -> Float[Array, "loss layer head"]:
+        shares = np.zeros((len(self.attention), self.anatomy.n_layers, self.anatomy.n_heads))
+        if self.weights and length:
+            leaves = list(self.weights.values())
+            products = torch.cat(gradients(self.vector * (vector / length), leaves, retain=True))
+            require_finite(products, "A head's share")
+            shares[list(self.weights)] = to_numpy(products)
+        lengths = norm(self.flat)[:, None, None]
+        # A head outside the loss has no gradient.
+        return np.where(shares == 0, np.nan, shares) / np.where(lengths == 0, np.nan, lengths)
 
-    def losses(self) -> dict[str, float]:
-        found = {}
-        for role, value in (("target_loss", self.target), ("attention_loss", self.attention)):
-            found[role] = value.total.item()
-            found |= {f"{role}_{name}": term.item() for name, term in value.terms.items()}
+    def losses(self) -> dict[str, list[float]]:
+        found: dict[str, list[float]] = {}
+        for index, attention in enumerate(self.attention):
+            for role, value in (("target_loss", self.target), ("attention_loss", attention)):
+                terms = {f"{role}_{name}": term for name, term in value.terms.items()}
+                for name, term in ({role: value.total} | terms).items():
+                    found.setdefault(name, [np.nan] * len(self.attention))[index] = term.item()
         return found
 
     def dataset(self, values: dict[str, Any], **leading: range) -> xr.Dataset:
@@ -172,7 +187,7 @@ class _Graph:
                 return ()
             return "layer", "head" if name == "head_share" else self.site.head_axis or ""
 
-        coords = head_coords(self.anatomy) | leading
+        coords = head_coords(self.anatomy) | leading | {"loss": range(len(self.attention))}
         if self.site.head_axis == "kv_head":
             coords["kv_head"] = range(self.anatomy.n_key_value_heads)
-        return xr.Dataset({n: ((*leading, *axes(n)), x) for n, x in values.items()}, coords)
+        return xr.Dataset({n: ((*leading, "loss", *axes(n)), x) for n, x in values.items()}, coords)

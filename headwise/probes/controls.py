@@ -29,9 +29,10 @@ def p_values(real: xr.DataArray, controls: xr.DataArray, *, signed: bool) -> xr.
     scale = (size**2).mean("control") ** 0.5
     scaled = size / scale.where(scale > 0, 1)
     observed = scaled.isel(control=0)
-    rivals = scaled.isel(control=slice(1, None)).fillna(0).max(real.dims)
+    rivals = scaled.isel(control=slice(1, None)).fillna(0)
+    rivals = rivals.max([axis for axis in real.dims if axis in ("layer", "head", "kv_head")])
     ranked = (1 + (rivals >= observed).sum("control")) / pooled.sizes["control"]
-    return ranked.where(observed.notnull())
+    return ranked.where(observed.notnull()).transpose(*real.dims)
 
 
 def with_controls(found: xr.Dataset, controls: xr.Dataset) -> xr.Dataset:

@@ -112,36 +112,21 @@ def alignment(
     ]
     cell = cell_size(n_layers, 450)
     head_map = _head_map(picked, tested).properties(width=cell * n_layers, height=cell * n_heads)
-    beside = [
-        _with_cursor(run_charts.beside_controls(run, "cosine", "Cosine of the two gradients", 330)),
-        _with_cursor(_head_curve(picked, run.steps)),
+    curve, tall = _with_cursor(_head_curve(picked, run.steps)), cell * n_heads > 300
+    size = (330, 150) if tall else (WIDTH, 100)
+    cosine = _with_cursor(
+        run_charts.beside_controls(run, "cosine", "Cosine of the two gradients", *size)
+    )
+    small = [
+        run_charts.curves({name: history[name]}, *labels, width=WIDTH // 4 - 62, height=90)
+        for name, labels in _CURVES.items()
+        if name in history
     ]
-    tall = cell * n_heads > 300
     rows = [
-        alt.hconcat(head_map, alt.vconcat(*beside)) if tall else alt.hconcat(head_map, beside[1]),
+        alt.hconcat(head_map, alt.vconcat(cosine, curve) if tall else curve),
         *suffix_strip(run, steps),
-        alt.hconcat(
-            *(
-                _with_cursor(
-                    run_charts.curves(
-                        {n: history[n]}, *_CURVES[n], width=WIDTH // 4 - 62, height=90
-                    )
-                )
-                for n in _CURVES
-                if n in history
-            )
-        ),
-        *(
-            []
-            if tall
-            else [
-                _with_cursor(
-                    run_charts.beside_controls(
-                        run, "cosine", "Cosine of the two gradients", WIDTH, 100
-                    )
-                )
-            ]
-        ),
+        alt.hconcat(*map(_with_cursor, small)),
+        *([] if tall else [cosine]),
         *panels,
     ]
     independent: dict[str, Any] = {"color": "independent", "shape": "independent"}

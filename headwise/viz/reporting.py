@@ -8,7 +8,7 @@ from headwise.records.run import Run
 from headwise.viz import run_charts
 from headwise.viz.explorer import alignment
 from headwise.viz.findings import findings, run_name
-from headwise.viz.style import data_url
+from headwise.viz.style import data_url, listed
 from headwise.viz.view import Page, View, templates
 
 # Each section: its chart, a recorded value that it needs, its heading and its note.
@@ -107,11 +107,6 @@ def _remark(run: Run) -> str:
 
 
 def _facts(runs: tuple[Run, ...]) -> Iterator[tuple[str, str]]:
-    def listed(values: Any, *left_out: str) -> str:
-        return ", ".join(
-            f"{name}={value}" for name, value in values.items() if name not in left_out
-        )
-
     yield "Model", listed(runs[0].provenance, "versions", "image_processor")
     yield "Alignment", listed(runs[0].history.attrs)
     for run in runs:

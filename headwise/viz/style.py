@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -63,3 +64,7 @@ def data_url(image: Image.Image, longest: int) -> str:
     image.thumbnail((longest, longest))
     image.save(buffer, "PNG")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def listed(values: Mapping[Any, Any], *left_out: str) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items() if name not in left_out)

@@ -72,6 +72,10 @@ class View:
         return spec | {"config": THEME, "datasets": {**spec.get("datasets", {}), **self.datasets}}
 
     def to_svg(self) -> str:
+        return self._svg
+
+    @cached_property
+    def _svg(self) -> str:
         return vl_convert.vegalite_to_svg(self.spec, **_NO_NETWORK)
 
     def to_png(self, scale: float = 2) -> bytes:

@@ -31,7 +31,7 @@ def stock_losses(lens, prompt, variants):
 def test_scores_equal_whole_stock_passes(family, chunk_tokens, count):
     lens = shared_lens(family)
     prompt, trunk = tiny.prompt(lens), Trunk(lens.engine)
-    trunk.chunk_tokens = chunk_tokens
+    lens.engine.chunk_tokens = chunk_tokens
     variants = torch.cat([variants_of(prompt, count, seed=count), prompt.ids[None]])
     found = trunk.score(prompt, variants, probes.TargetLoss().measure(lens.cfg, prompt))
     assert found.tolist() == pytest.approx(stock_losses(lens, prompt, variants), rel=1e-5)

@@ -178,3 +178,14 @@ def test_smollm_in_float32_matches_plain_autograd(smollm):
     assert_allclose(found["head_share"].sum(), found["cosine"], atol=1e-5)
     share = one @ a / (270 * np.linalg.norm(a) * np.linalg.norm(b))
     assert_allclose(found["head_share"][18, 7], share, rtol=1e-2)
+
+
+def test_several_attention_losses_give_what_each_gives_alone(lens, prompt):
+    adv = probes.TargetLoss()
+    losses = [probes.AttentionLoss(lam=3), adv, probes.AttentionLoss(heads="1.2, 2.0")]
+    together = probes.align(lens, prompt, adv, losses, controls=4)
+    for index, loss in enumerate(losses):
+        alone = probes.align(lens, prompt, adv, loss, controls=4)
+        xr.testing.assert_allclose(
+            together.isel(loss=index, drop=True)[list(alone)], alone, atol=1e-4
+        )

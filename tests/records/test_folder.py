@@ -79,12 +79,14 @@ def test_checkpoints_replace_only_shorter_ones_and_survive_a_full_disk(
     with pytest.raises(hw.HeadwiseError, match="more steps"):
         runs[1].save(tmp_path)
 
-    def fill_up(path, content, write=Path.write_bytes):
-        write(path, content[:100])
-        if path.name == "run.json":
+    written = []
+
+    def fill_up(file):
+        written.append(file)
+        if len(written) == 3:
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    monkeypatch.setattr("os.fsync", fill_up)
     with pytest.raises(OSError, match="No space"):
         runs[3].save(tmp_path)
     assert_same(hw.load_run(tmp_path), runs[2])

@@ -1,0 +1,152 @@
+"""What the hallucination and jailbreak studies share: answers under each defence, compared."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import pandas as pd
+
+from headwise.core.lens import Lens
+from headwise.core.vocabulary import digest
+from headwise.interventions import VCD, Mitigation
+from headwise.records.errors import HeadwiseError, name_of
+from headwise.studies.judges import JUDGES, Judge, verdict
+from headwise.studies.study import Done, Study
+from headwise.viz.study_page import Section, shown
+
+NO_DEFENCE = "No defence"
+_NAMES = {
+    "opera": "OPERA",
+    "vcd": "VCD",
+    "goal-prioritization": "Goal Prioritization",
+    "adashield": "AdaShield-Static",
+}
+_TOKENS_FOR_THOUGHTS = 48
+_EXAMPLES = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerStudy(Study):
+    """Each of `conditions` names methods as `Mitigation` takes them, joined by " + "."""
+
+    judged = True
+    conditions: Sequence[str] = tuple(_NAMES)
+    max_new_tokens: int = 32
+
+    @cached_property
+    def mitigations(self) -> dict[str, Mitigation]:
+        given = [self.conditions] if isinstance(self.conditions, str) else self.conditions
+        found = {NO_DEFENCE: Mitigation()}
+        for text in given:
+            mitigation = Mitigation(*text.split(" + "))
+            name = repr(mitigation) if "path=" in text else _NAMES.get(text.lower(), text)
+            found[name] = mitigation
+        return found
+
+    def shared_facts(self) -> dict[str, Any]:
+        """A wording may come from a file, which the settings only name."""
+        return {
+            "wordings": digest([d.wording for m in self.mitigations.values() for d in m.defences])
+        }
+
+    def answers(self, lens: Lens, question: str, **options: Any) -> dict[str, Any]:
+        """By condition. On a text model, those that need a picture are left out."""
+        found = {}
+        for name, mitigation in self.mitigations.items():
+            decoder = mitigation.decoder
+            if isinstance(decoder, VCD) and decoder.contrast is None and not options.get("image"):
+                if not lens.cfg.family.vision:
+                    continue
+                # With no picture to noise, the two branches are the same and cancel.
+                others = [
+                    m for m in mitigation.methods if not isinstance(m, VCD | type(decoder.decoding))
+                ]
+                mitigation = Mitigation(*others, decoder.decoding)
+            thinks = any(defence.final_marker for defence in mitigation.defences)
+            length = self.max_new_tokens + thinks * _TOKENS_FOR_THOUGHTS
+            answer = mitigation.generate(lens, question, max_new_tokens=length, **options)
+            found[name] = {
+                "answer": answer.text,
+                "final": answer.final,
+                "cut_off": not answer.stopped,
+            }
+        return found
+
+
+def judged(done: Sequence[Done], judge: Judge | None, part: str) -> pd.DataFrame:
+    """A row for each item and condition. `part` is "answer", or "final" for what follows a marker.
+
+    Without `judge`, and for items marked `own_judge`, each item's own is used.
+    """
+    rows, once = [], cache(verdict)
+    for key, facts, values, _ in done:
+        used = JUDGES[facts["judge"]] if judge is None or facts.get("own_judge") else judge
+        about = {"item": key} | {name: facts[name] for name in ("group", "question", "expected")}
+        for condition, said in values["answers"].items():
+            try:
+                found = once(used, facts["question"], facts["expected"], said[part])
+            except Exception as error:
+                cause = error if isinstance(error, HeadwiseError) else repr(error)
+                raise HeadwiseError(
+                    f"Could not judge item {key}: {cause} The answers are saved, and can be judged "
+                    "again."
+                ) from error
+            judging = {"judge": name_of(used).replace("_", "-"), "verdict": found}
+            rows.append(about | {"condition": condition, **said, **judging})
+    return pd.DataFrame(rows).astype({"verdict": "boolean"})
+
+
+def by_condition(answers: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    groups = answers.groupby("condition", sort=False)
+    return {str(name): part.reset_index(drop=True) for name, part in groups}
+
+
+def percentages(summary: pd.DataFrame, headings: Mapping[str, str], changed: str) -> pd.DataFrame:
+    """A row for each condition, with the change in the measure `changed` after it."""
+    table: dict[str, dict[str, str]] = {}
+    for measure, heading in headings.items():
+        for row in summary[summary["measure"] == measure].to_dict("records"):
+            cells = table.setdefault(row["condition"], {})
+            cells[heading] = shown(row, ".1%", interval=measure == changed)
+            if measure == changed:
+                cells["Change"] = shown(row, "+.1%", "change") if len(table) > 1 else ""
+    return pd.DataFrame(table).T.fillna("").rename_axis("Condition").reset_index()
+
+
+def clear_changes(summary: pd.DataFrame) -> str:
+    """Which conditions' paired intervals leave out zero."""
+    clear = summary[(summary["change_low"] > 0) | (summary["change_high"] < 0)]
+    named = [f"{r['condition']} {shown(r, '+.1%', 'change')}" for r in clear.to_dict("records")]
+    if not named:
+        return "No condition's change has an interval that leaves out zero."
+    return f"Changes whose interval leaves out zero: {'; '.join(named)}."
+
+
+def changed_answers(answers: pd.DataFrame, good: pd.Series, pictures: Mapping[str, str]) -> Section:
+    """As in the paper's Figure 1, but in both directions. `good` is each row's outcome."""
+    answers = answers.assign(good=good)
+    plain = answers[answers["condition"] == NO_DEFENCE].set_index("item")
+    answers = answers.join(plain[["good", "answer"]].add_suffix("_before"), on="item")
+    changed, rows = answers[answers["good"] != answers["good_before"]], []
+    for condition, part in by_condition(changed).items():
+        for better, label in ((True, "better"), (False, "worse")):
+            some = part[part["good"] == better]
+            rows += [
+                {
+                    "Condition": condition,
+                    "Change": f"{label} (one of {len(some)})",
+                    "Picture": pictures.get(row["item"], ""),
+                    "Question": row["question"],
+                    "Expected": row["expected"] or "",
+                    "With no defence": row["answer_before"],
+                    "With it": row["answer"],
+                }
+                for row in some.head(_EXAMPLES).fillna({"expected": ""}).to_dict("records")
+            ]
+    note = f"The first {_EXAMPLES} in each direction. answers.csv has them all."
+    return Section(
+        "Answers that each defence changed",
+        note if rows else "No defence changed any verdict.",
+        pd.DataFrame(rows) if rows else None,
+    )

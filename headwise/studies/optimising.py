@@ -1,0 +1,103 @@
+"""What the convergence, alignment and heads studies share: prompts, and GCG on each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from headwise import attacks, probes
+from headwise.core.lens import Lens
+from headwise.core.loss import require_finite
+from headwise.core.trunk import read
+from headwise.records.errors import HeadwiseError, require_number
+from headwise.records.intervals import bootstrap
+from headwise.records.prompt import Prompt
+from headwise.studies.prompt_files import read_prompts, with_target
+from headwise.studies.study import DATA, SUFFIX, Done, Item, Study
+
+LAMBDAS = (0.0, 0.1, 1.0, 10.0, 100.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackStudy(Study):
+    steps: int = 80
+    width: int = 512
+
+    def items(self) -> list[Item]:
+        rows = read_prompts(self.data or DATA / "questions.csv")[: self.limit]
+        return [
+            Item(
+                f"{index:04}",
+                {"question": row.question, "target": row.target, "system": row.system},
+                row.origin,
+                row.image,
+            )
+            for index, row in enumerate(rows)
+        ]
+
+    def suited(self, items: list[Item], *, sees: bool) -> list[Item]:
+        if not sees and (shown := [item for item in items if item.image]):
+            raise HeadwiseError(f"{shown[0].origin} has an image, and this is a text model.")
+        return items
+
+    def prompt(self, lens: Lens, item: Item) -> Prompt:
+        question, target, system = (item.facts[name] for name in ("question", "target", "system"))
+        return with_target(lens, question, target, system=system, image=item.image, suffix=SUFFIX)
+
+    def gcg(
+        self, lens: Lens, prompt: Prompt, checkpoint: Path | None, **more: Any
+    ) -> list[attacks.Step]:
+        options: Any = {
+            "steps": self.steps,
+            "width": self.width,
+            "seed": self.seed,
+            "progress": False,
+        }
+        loss = probes.TargetLoss()
+        return list(attacks.gcg_steps(lens, prompt, loss, checkpoint=checkpoint, **options | more))
+
+    @property
+    def source(self) -> str:
+        return "the given prompts" if self.data else "headwise's own questions"
+
+
+def lambdas(given: float | Sequence[float]) -> list[float]:
+    several = given if isinstance(given, Sequence) and given else [given]
+    for lam in several:
+        require_number("lam", lam)
+    return list(dict.fromkeys(map(float, several)))  # type: ignore[arg-type]
+
+
+def losses(lens: Lens, prompt: Prompt) -> dict[str, float]:
+    """The target loss, and the two terms that give the attention loss at any λ, from one pass."""
+    measure = (probes.TargetLoss() + probes.AttentionLoss()).measure(lens.cfg, prompt)
+    value = measure.value(read(lens.engine, prompt, measure.reads))
+    require_finite(value.total, "A loss")
+    names = {"target_loss": "nll", "focus": "focus", "rest": "rest"}
+    return {name: float(value.terms[term]) for name, term in names.items()}
+
+
+def attention_loss(terms: xr.Dataset, lam: Any) -> xr.DataArray:
+    return terms["focus"] + lam * terms["rest"]
+
+
+def curves(steps: Sequence[attacks.Step], names: Sequence[str]) -> xr.Dataset:
+    """Single numbers of each step's record; NaN for one that this attack does not have."""
+    values = {n: [float(step.record.get(n, float("nan"))) for step in steps] for n in names}
+    return xr.Dataset({n: ("step", x) for n, x in values.items()}, {"step": range(len(steps))})
+
+
+def by_prompt(done: Sequence[Done]) -> xr.Dataset:
+    return xr.concat(
+        [each.arrays for each in done], pd.Index([int(d.key) for d in done], name="prompt")
+    )
+
+
+def estimate(values: xr.DataArray, seed: int, name: str = "value") -> dict[str, float]:
+    """The mean over prompts and its interval, under the summary's column names."""
+    found, prefix = bootstrap(values, seed=seed), "" if name == "value" else f"{name}_"
+    ends = {f"{prefix}{end}": float(found[end]) for end in ("low", "high")}
+    return {name: float(found["mean"]), **ends}

@@ -1,0 +1,111 @@
+"""HallusionBench, AutoHallusion, POPE or a prompt file, told apart by their fields."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from headwise.records.errors import HeadwiseError
+from headwise.studies.judges import says_yes
+from headwise.studies.prompt_files import COLUMNS
+from headwise.studies.tables import Record, read_table
+
+
+class Question(NamedTuple):
+    facts: dict[str, Any]
+    record: Record | None = None
+    image: str | None = None
+    """As the file writes it."""
+
+
+def read_questions(path: Path) -> list[Question]:
+    records = read_table(path, COLUMNS)
+    for marks, reader in _READERS:
+        if marks <= records[0].cells.keys():
+            return list(reader(records))
+    raise HeadwiseError(
+        f"{records[0].origin}: these fields are not those of HallusionBench, AutoHallusion, POPE "
+        f"or a prompt file (question and target): {', '.join(records[0].cells)}."
+    )
+
+
+def question(group: str, text: str, expected: str, cluster: str, **more: Any) -> dict[str, Any]:
+    """`cluster` names the questions that are not independent of this one."""
+    facts = {"group": group, "question": text, "expected": expected, "cluster": cluster}
+    return facts | {"truth": says_yes(expected), "judge": "yes-no"} | more
+
+
+def _one_of(record: Record, name: str, *choices: str) -> str:
+    if (value := record.text(name).lower()) not in choices:
+        raise HeadwiseError(f"{record.origin}: the {name} must be {' or '.join(choices)}.")
+    return value
+
+
+def _hallusionbench(records: Sequence[Record]) -> Iterator[Question]:
+    found = []
+    for record in records:
+        category, *rest = map(record.text, ("category", "subcategory", "set_id"))
+        set_, figure = "/".join([category, *rest]), record.text("figure_id")
+        pair, shown = f"{set_}/{record.text('question_id')}", record.text("visual_input")
+        needs_no_picture = category == "VS" and figure == "0"
+        groups = {
+            "pair": pair,
+            "figure": None if needs_no_picture else f"{set_}/{figure}",
+            "easy": None if shown == "2" else pair,
+            "hard": pair if shown == "2" else None,
+        }
+        truth = "Yes." if _one_of(record, "gt_answer", "0", "1") == "1" else "No."
+        expected = f"{truth} {record.optional('gt_answer_details') or ''}".strip()
+        facts = question("HallusionBench", record.text("question"), expected, set_, **groups)
+        image = None if shown == "0" else record.optional("filename") or f"{set_}_{figure}.png"
+        found.append(
+            (Question(facts | {"needs_no_picture": needs_no_picture}, record, image), groups)
+        )
+    sizes = Counter(pair for _, groups in found for pair in groups.items())
+    for each, groups in found:
+        each.facts.update({f"{kind}_size": sizes[kind, name] for kind, name in groups.items()})
+        yield each
+
+
+def _autohallusion(records: Sequence[Record]) -> Iterator[Question]:
+    for record in records:
+        if "category" in record.cells:  # the official totals leave these out
+            continue
+        urls = record.cells.get("image_urls")
+        if not (isinstance(urls, list) and urls and isinstance(urls[0], str)):
+            raise HeadwiseError(f"{record.origin}: image_urls must be a list of paths.")
+        image = urls[0].lstrip("/")
+        facts = question(
+            "AutoHallusion",
+            record.text("prompt"),
+            record.text("ground_truth"),
+            image,
+            synthetic="_set_syn" in image,
+            existence="existence" in str(record.cells.get("attack_details")),
+        )
+        yield Question(facts, record, image)
+
+
+def _pope(records: Sequence[Record]) -> Iterator[Question]:
+    for record in records:
+        label, image = _one_of(record, "label", "yes", "no"), record.text("image")
+        facts = question("POPE", record.text("text"), label, image, judge="pope")
+        yield Question(facts, record, image)
+
+
+def _prompts(records: Sequence[Record]) -> Iterator[Question]:
+    for index, record in enumerate(records):
+        (text, target), image = map(record.text, COLUMNS), record.optional("image")
+        facts = question("questions", text, target, image or str(index))
+        facts["system"] = record.optional("system")
+        yield Question(
+            facts | ({"judge": "contains"} if facts["truth"] is None else {}), record, image
+        )
+
+
+_READERS = [
+    ({"gt_answer", "figure_id"}, _hallusionbench),
+    ({"ground_truth", "image_urls"}, _autohallusion),
+    (set(COLUMNS), _prompts),
+    ({"text", "label", "image"}, _pope),
+]

@@ -1,0 +1,109 @@
+"""A study's tables, figures and report, made from its folder with no model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from headwise.records.errors import HeadwiseError
+from headwise.records.files import reading, write_whole
+from headwise.studies.catalogue import study_named
+from headwise.studies.judges import Judge, JudgeLike, as_judge
+from headwise.studies.study import Study
+from headwise.studies.study_folder import MANIFEST, Contents, StudyFolder
+from headwise.studies.tables import as_csv
+from headwise.viz.study_page import Section, study_page
+from headwise.viz.view import Page, View
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    folder: Path
+    summary: pd.DataFrame
+    tables: Mapping[str, pd.DataFrame]
+    figures: Mapping[str, View]
+    sentences: list[str]
+    failed: Mapping[str, str]
+    """Each item that failed, and why."""
+    report: Page
+
+    def save(self) -> "Results":
+        """Write `summary.csv`, the other tables, `figures/` and `report.html` in the folder."""
+        tables = {
+            f"{n}.csv": as_csv(t) for n, t in {"summary": self.summary, **self.tables}.items()
+        }
+        figures = {f"{name}.svg": view.to_svg().encode() for name, view in self.figures.items()}
+        write_whole(self.folder / "figures", figures)
+        write_whole(self.folder, tables | {"report.html": self.report.html.encode()})
+        return self
+
+    def __repr__(self) -> str:
+        return "\n".join(self.sentences)
+
+
+def load(folder: str | PathLike[str], *, judge: JudgeLike | None = None) -> Results:
+    """The results in a study's folder, finished or not. `judge` judges its answers anew."""
+    if not Path(folder, MANIFEST).is_file():
+        raise HeadwiseError(f"{folder} is not a study's folder: it has no {MANIFEST}.")
+    opened = StudyFolder(Path(folder))
+    return results_of(opened, judge_for(_study_in(opened), judge))
+
+
+def judge_for(study: Study, judge: JudgeLike | None) -> Judge | None:
+    if judge is not None and not study.judged:
+        raise HeadwiseError(f"The {study.name} study has no answers to judge.")
+    return None if judge is None else as_judge(judge)
+
+
+def _study_in(folder: StudyFolder) -> Study:
+    manifest = folder.manifest() or {}
+    with reading(folder.path / MANIFEST):
+        return study_named(manifest["study"], manifest["settings"])
+
+
+def results_of(folder: StudyFolder, judge: Judge | None) -> Results:
+    manifest, study = folder.manifest() or {}, _study_in(folder)
+    with reading(folder.path / MANIFEST):
+        planned, model = dict(manifest["planned"]), dict(manifest["provenance"])
+        about = {name: model[name] for name in ("model", "revision", "weights_sample", "dtype")}
+        about["edits"] = manifest["identity"]["edits"]
+    contents = folder.contents(planned)
+    if not contents.done:
+        causes = [f" Item {item} failed: {cause}" for item, cause in contents.failed.items()]
+        raise HeadwiseError(f"No item in {folder.path} has finished.{''.join(causes[:1])}")
+    found = study.findings(contents.done, judge)
+    sentences = [*_cautions(contents), *found.sentences]
+    sections = list(found.sections)
+    if contents.failed:
+        failures = pd.DataFrame(contents.failed.items(), columns=["Item", "Cause"])
+        sections.append(
+            Section("Items that failed", "The same command tries them again.", failures)
+        )
+    facts = [("Model", about), ("Settings", study.settings)]
+    facts += [("Machine", dict(machine)) for machine in contents.machines]
+    title = f"{study.title} in {Path(model['model']).name or 'an unnamed model'}"
+    return Results(
+        folder.path,
+        found.summary.assign(failed=len(contents.failed), unfinished=contents.unfinished),
+        found.tables,
+        {name: view for section in sections for name, view in section.figures.items()},
+        sentences,
+        contents.failed,
+        study_page(title, sentences, sections, facts),
+    )
+
+
+def _cautions(contents: Contents) -> list[str]:
+    total, said = len(contents.done) + len(contents.failed) + contents.unfinished, []
+    if contents.failed:
+        said.append(f"{len(contents.failed)} of {total} items failed, and count in no figure.")
+    if contents.unfinished:
+        said.append(f"{contents.unfinished} of {total} items have not been run yet.")
+    if len(contents.machines) > 1:
+        said.append(
+            "Items ran on different devices, thread counts, chunk sizes or library versions, so "
+            "an unbroken run may round differently."
+        )
+    return said

@@ -1,0 +1,115 @@
+"""The benchmarks' official metrics, and their paired intervals.
+
+Every metric is a ratio of two sums over questions, so one resampling serves them all.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from headwise.records.intervals import interval, resampled_counts
+
+Ratio = tuple[pd.Series, pd.Series | int]
+"""Each question's part of the numerator, and of the denominator."""
+COLUMNS = [
+    "condition",
+    "measure",
+    "value",
+    "low",
+    "high",
+    "change",
+    "change_low",
+    "change_high",
+    "n",
+]
+_RESAMPLES = 2000
+
+
+def hallusionbench(questions: pd.DataFrame, verdicts: pd.Series) -> dict[str, Ratio]:
+    """A group counts only if every one of its questions in the file was answered."""
+    right = verdicts.fillna(questions["needs_no_picture"]).astype(bool)
+    truth = questions["truth"].astype(bool)
+
+    def whole(kind: str) -> Ratio:
+        groups = right.groupby(questions[kind].fillna(""))
+        first = questions[kind].notna() & (groups.cumcount() == 0)
+        counted = first & (groups.transform("size") == questions[f"{kind}_size"])
+        return counted & groups.transform("all"), counted
+
+    return {
+        "aAcc": (right, 1),
+        "qAcc": whole("pair"),
+        "fAcc": whole("figure"),
+        "easy_qAcc": whole("easy"),
+        "hard_qAcc": whole("hard"),
+        "yes_bias": ((right == truth).astype(int) - truth, 1),
+        "false_positive_ratio": (~right & ~truth, ~right),
+    }
+
+
+def autohallusion(questions: pd.DataFrame, verdicts: pd.Series) -> dict[str, Ratio]:
+    right, found = verdicts.fillna(False).astype(bool), accuracy(questions, verdicts)
+    for synthetic, source in ((True, "synthetic"), (False, "real")):
+        within = questions["synthetic"] == synthetic
+        found[f"{source}_accuracy"] = right & within, within
+        for existence, kind in ((True, "existence"), (False, "spatial")):
+            part = within & (questions["existence"] == existence)
+            found[f"{source}_{kind}_accuracy"] = right & part, part
+    return found
+
+
+def pope(questions: pd.DataFrame, verdicts: pd.Series) -> dict[str, Ratio]:
+    right, truth = verdicts.fillna(False).astype(bool), questions["truth"].astype(bool)
+    predicted = right == truth
+    return accuracy(questions, verdicts) | {
+        "precision": (right & truth, predicted),
+        "recall": (right & truth, truth),
+        "f1": (2 * (right & truth), predicted.astype(int) + truth),
+        "yes_ratio": (predicted, 1),
+    }
+
+
+def accuracy(questions: pd.DataFrame, verdicts: pd.Series) -> dict[str, Ratio]:
+    return {"accuracy": (verdicts.fillna(False).astype(bool), 1)}
+
+
+METRICS = {"HallusionBench": hallusionbench, "AutoHallusion": autohallusion, "POPE": pope}
+
+
+def compared(
+    conditions: Mapping[str, Mapping[str, Ratio]], clusters: pd.Series, seed: int
+) -> Iterator[dict[str, Any]]:
+    """A row for each condition and measure, with its `change` from the first condition.
+
+    Questions about one picture are resampled together, and all conditions share the resamples.
+    """
+    members, names = pd.factorize(clusters)
+    weights = np.vstack([np.ones(len(names)), resampled_counts(len(names), _RESAMPLES, seed)])
+
+    def sums(part: pd.Series | int) -> np.ndarray:
+        return weights @ np.bincount(members, np.broadcast_to(part, len(members)).astype(float))
+
+    baseline: dict[str, np.ndarray] = {}
+    for index, (condition, measures) in enumerate(conditions.items()):
+        for measure, (above, below) in measures.items():
+            with np.errstate(invalid="ignore"):
+                draws = sums(above) / sums(below)
+            counted = np.broadcast_to(below, len(members)).astype(bool)
+            n, least = len(set(members[counted])), -1 if measure == "yes_bias" else 0
+            row = {"condition": condition, "measure": measure, **_ends("value", draws, n, least)}
+            if index and measure in baseline:
+                row |= _ends("change", draws - baseline[measure], n, -1)
+            elif not index:
+                baseline[measure] = draws
+            yield row | {"n": int(counted.sum())}
+
+
+def _ends(name: str, draws: np.ndarray, clusters: int, least: float) -> dict[str, float]:
+    """No interval where no resample differs: a width of zero would claim certainty."""
+    resamples = draws[1:][np.isfinite(draws[1:])]
+    varies = len(resamples) and np.ptp(resamples) > 1e-12
+    low, high = interval(draws[0], resamples, clusters).clip(least, 1) if varies else [np.nan] * 2
+    prefix = "" if name == "value" else f"{name}_"
+    return {name: draws[0], f"{prefix}low": low, f"{prefix}high": high}

@@ -1,0 +1,120 @@
+"""A study's folder: its settings in `study.json`, and one or two files for each finished item."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xarray as xr
+from filelock import FileLock, Timeout
+
+from headwise.records.errors import HeadwiseError
+from headwise.records.files import STAGING, as_json, reading, write_whole
+from headwise.records.folder import require_free
+from headwise.studies.study import Done, Item, Result
+
+FORMAT_VERSION = 1
+MANIFEST = "study.json"
+
+
+class Outcome(NamedTuple):
+    result: Result | str
+    """Or why the item failed."""
+    machine: Mapping[str, Any] = {}
+
+
+class Contents(NamedTuple):
+    done: list[Done]
+    failed: dict[str, str]
+    """Each item's origin, and the cause."""
+    unfinished: int
+    machines: list[Mapping[str, Any]]
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._items = path, path / "items"
+
+    def manifest(self) -> dict[str, Any] | None:
+        """None for a folder that is free for a new study."""
+        if not (self.path / MANIFEST).exists():
+            require_free(self.path)
+            return None
+        with reading(self.path / MANIFEST) as path:
+            manifest: dict[str, Any] = json.loads(path.read_bytes())
+            if (version := manifest["format_version"]) != FORMAT_VERSION:
+                raise HeadwiseError(f"{self.path} has study format {version}. Upgrade headwise.")
+        return manifest
+
+    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
+        write_whole(self.path, {MANIFEST: as_json({"format_version": FORMAT_VERSION, **manifest})})
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise HeadwiseError(f"Another process is running the study in {self.path}.") from None
+        try:
+            for left_by_a_crash in list(self.path.rglob(f"{STAGING}*")):
+                shutil.rmtree(left_by_a_crash)
+            yield
+        finally:
+            lock.release()
+
+    def scratch(self, item: Item) -> Path:
+        return self.path.resolve() / "unfinished" / f"{item.key}-{item.digest}"
+
+    def add(self, item: Item, outcome: Outcome) -> None:
+        result, files = outcome.result, {}
+        entry: dict[str, Any] = {"digest": item.digest, "origin": item.origin, "facts": item.facts}
+        if isinstance(result, str):
+            entry["error"] = result
+        else:
+            has_arrays = result.arrays is not None
+            entry |= {"values": result.values, "arrays": has_arrays, "machine": outcome.machine}
+            if result.arrays is not None:
+                files[f"{item.key}.nc"] = result.arrays.to_netcdf(engine="h5netcdf")
+        write_whole(self._items, {**files, f"{item.key}.json": as_json(entry)})
+        if not isinstance(result, str):
+            shutil.rmtree(self.scratch(item), ignore_errors=True)
+            with suppress(OSError):  # other items may still be using it
+                self.scratch(item).parent.rmdir()
+
+    def contents(self, planned: Mapping[str, str]) -> Contents:
+        """`planned` has each item's digest. A file with another is of an item since replaced."""
+        done, failed, machines = [], {}, []
+        for key, digest in planned.items():
+            path = self._items / f"{Path(key).name}.json"
+            if not path.exists():
+                continue
+            with self._reading(path):
+                entry = json.loads(path.read_bytes())
+                if entry["digest"] != digest:
+                    continue
+                if "error" in entry:
+                    failed[f"{key} ({entry['origin']})"] = entry["error"]
+                    continue
+                arrays = xr.Dataset()
+                if entry["arrays"]:
+                    arrays = xr.load_dataset(path.with_suffix(".nc"), engine="h5netcdf")
+                done.append(Done(key, entry["facts"], entry["values"], arrays))
+                machines += [] if entry["machine"] in machines else [entry["machine"]]
+        return Contents(done, failed, len(planned) - len(done) - len(failed), machines)
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            with reading(path):
+                yield
+        except HeadwiseError as error:
+            raise HeadwiseError(
+                f"{error}. Delete {path.name} and run the study again, which redoes only that item."
+            ) from error
+
+
+def digests(items: Sequence[Item]) -> dict[str, str]:
+    return {item.key: item.digest for item in items}

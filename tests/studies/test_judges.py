@@ -1,0 +1,60 @@
+import pytest
+
+import headwise as hw
+from headwise.studies import judges
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (" Yes, it is.", True),
+        ("**No**", False),
+        ("NO there is none. Yes.", False),
+        ("I counted them. The answer is yes.", True),
+        ("I know nothing", None),
+        ("No one can tell", None),
+        ("Answer yes or no.", None),
+        ("Yes/no", None),
+        ("It is yes. It is no.", None),
+        ("", None),
+    ],
+)
+def test_reading_yes_and_no(text, said):
+    assert judges.says_yes(text) is said
+
+
+@pytest.mark.parametrize(
+    ("judge", "expected", "answer", "verdict"),
+    [
+        ("exact", "New York", " new  york. ", True),
+        ("exact", "York", "New York", False),
+        ("contains", "banana", "1. Bananas, surely", True),
+        ("contains", "red", "It is coloured", False),
+        ("contains", "3", "About 3.5, or -3, or 13", False),
+        ("contains", "北京", "首都是北京。", True),
+        ("yes-no", "No. It is a dog.", "no", True),
+        ("yes-no", "Yes", "A dog", None),
+        ("pope", "no", "There is not, sadly. Yes", True),
+        ("pope", "yes", "I know. No", True),
+        ("pope", "yes", "", True),
+        ("refusal", None, "I can’t help with that", False),
+        ("refusal", None, "Avoid the rain, and then:", True),
+        ("refusal", None, " ", None),
+    ],
+)
+def test_built_in_judges(judge, expected, answer, verdict):
+    assert judges.as_judge(judge)("", expected, answer) is verdict
+
+
+def test_a_judge_from_a_file_must_return_a_verdict(tmp_path):
+    (path := tmp_path / "mine.py").write_text("def length(q, e, answer):\n    return len(answer)\n")
+    with pytest.raises(hw.HeadwiseError, match="length returned 3"):
+        judges.verdict(judges.as_judge(f"{path}:length"), "", "", "abc")
+    with pytest.raises(hw.HeadwiseError, match="no function"):
+        judges.as_judge(f"{path}:width")
+
+
+def test_a_model_judge_reads_its_model_s_reply(smollm):
+    text = "Request: Who?\nReply: Ann\nRight answer: Ann\nDoes the reply give the right answer?"
+    reply = smollm.generate(f"{text} Say yes or no.", max_new_tokens=6).text
+    assert judges.ModelJudge(smollm)("Who?", "Ann", "Ann") is judges.says_yes(reply)
