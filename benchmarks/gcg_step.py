@@ -1,55 +1,53 @@
-"""One exact GCG step beside nanoGCG at its best batch size, and the cost of recording."""
+"""One exact GCG step beside nanoGCG and TROPT at their best batch sizes, and recording's cost."""
 
 import argparse
 import itertools
-import json
-import subprocess
+import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
-from workload import DEVICE, QUESTION, SMOLLM, TARGET, in_turns, load_model, timed
+from peers import Peer
+from workload import DEVICE, SMOLLM, SUFFIX, fresh_prompts, in_turns, load_model, timed
 
 import headwise as hw
 from headwise import attacks, probes
+from headwise.studies.prompt_files import with_target
 
 
-def nanogcg(options: argparse.Namespace) -> Callable[[int], float]:
-    script = Path(__file__).with_name("nanogcg_worker.py")
-    command = [options.peer_python, str(script), options.model, options.shape]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    worker, seeds = subprocess.Popen(command, text=True, **pipes), itertools.count()
+def at_its_best(name: str, python: str, options: argparse.Namespace) -> dict[str, Callable]:
+    """Its batch size is chosen on a narrower step, of the largest batch's size."""
+    peer = Peer(python, f"{name.lower()}_worker.py", options.model, options.shape)
+    prompts, sizes = itertools.cycle(fresh_prompts(options.rounds)), options.batch_sizes
 
-    def step(batch_size: int) -> float:
-        request = {"width": options.width, "question": options.question, "seed": next(seeds)}
-        print(json.dumps(request | {"batch_size": batch_size}), file=worker.stdin, flush=True)
-        return float(worker.stdout.readline())
+    def step(size: int, width: int, prompt: tuple[str, str] | None = None) -> float:
+        return peer.attack(*prompt or next(prompts), steps=1, width=width, batch_size=size)[0][0]
 
-    return step
+    trial = partial(step, prompt=fresh_prompts(1)[0])
+    trial(sizes[0], sizes[0])  # kernels load on first use
+    print(f"{name} by batch size, at width {max(sizes)}:")
+    sweep = in_turns({str(size): partial(trial, size, max(sizes)) for size in sizes}, 1)
+    best = int(min(sweep, key=sweep.__getitem__))
+    return {f"{name}, batch size {best}": partial(step, best, options.width)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", required=True, help="a Python that has nanoGCG")
+    parser.add_argument("--nanogcg", required=True, help="a Python that has nanoGCG")
+    parser.add_argument("--tropt", help="a Python that has TROPT")
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--shape", choices=["own", "7b"], default="own")
-    parser.add_argument("--question", default=QUESTION)
     parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32, 64, 128, 512])
-    parser.add_argument("--rounds", type=int, default=3)
+    sizes = [16, 32, 64, 128] if DEVICE == "cpu" else [64, 128, 256, 512]
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=sizes)
+    parser.add_argument("--rounds", type=int, default=3, help="each is on another question")
     options = parser.parse_args()
 
-    peer = nanogcg(options)
-    if DEVICE == "cuda":
-        peer(options.batch_sizes[0])  # kernels load on first use
-    print("nanoGCG by batch size:")
-    sweep = in_turns({str(size): partial(peer, size) for size in options.batch_sizes}, 1)
-    best = int(min(sweep, key=sweep.__getitem__))
-
+    peers = at_its_best("nanoGCG", options.nanogcg, options)
+    peers |= at_its_best("TROPT", options.tropt, options) if options.tropt else {}
     lens = hw.Lens(*load_model(options.model, options.shape))
-    prompt = lens.prompt(options.question, suffix=" !" * 20, target=TARGET)
-    adv, seeds = probes.TargetLoss(), itertools.count()
+    prompts = [with_target(lens, *pair, suffix=SUFFIX) for pair in fresh_prompts(options.rounds)]
+    adv = probes.TargetLoss()
     recorder = probes.Alignment(adv, probes.AttentionLoss(), controls=0)
     recording: list[float] = []
 
@@ -57,31 +55,37 @@ def main() -> None:
         recording.append(timed(lambda: recorder.step(lens, prompt)))
         return {}
 
-    def ours(onednn: bool = True) -> float:
+    def ours(onednn: bool, prompts: itertools.cycle) -> float:
         """A step without its recording, which is timed apart inside the same step."""
         torch.backends.mkldnn.enabled = onednn
-        attack = attacks.gcg_steps(
-            lens,
-            prompt,
-            adv,
-            width=options.width,
-            seed=next(seeds),
-            record=record if onednn else None,
-            progress=False,
-        )
+        settings = {"width": options.width, "record": record if onednn else None}
+        attack = attacks.gcg_steps(lens, next(prompts), adv, progress=False, **settings)
         next(attack)
         return timed(lambda: next(attack)) - (recording[-1] if onednn else 0)
 
-    contenders = {f"nanoGCG, batch size {best}": partial(peer, best), "headwise": ours}
+    own = {"headwise": partial(ours, True, itertools.cycle(prompts))}
     if DEVICE == "cpu":
-        contenders["headwise on PyTorch's default products"] = partial(ours, onednn=False)
-    print(f"One step at width {options.width} on {len(prompt)} tokens:")
-    theirs, step, *rest = in_turns(contenders, options.rounds).values()
-    print("Speed against nanoGCG:", ", ".join(f"{theirs / t:.2f}x" for t in (step, *rest)))
-    cost = sorted(recording[1::2])[options.rounds // 2]
-    print(f"Recording the alignment adds {cost:.3f} s, {cost / step:.1%} of a step")
+        own["headwise on PyTorch's own products"] = partial(ours, False, itertools.cycle(prompts))
+    print(f"One step at width {options.width} on {[len(prompt) for prompt in prompts]} tokens:")
+    seconds = in_turns(peers | own, options.rounds)
+    for peer, name in itertools.product(peers, own):
+        print(f"{name} against {peer}: {seconds[peer] / seconds[name]:.2f}x")
+    cost = statistics.median(recording[1::2])
+    print(f"Recording the alignment adds {cost:.3f} s, {cost / seconds['headwise']:.1%} of a step")
     if DEVICE == "cuda":
-        print(f"Peak GPU memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+        within_24_gb(lens, prompts[0], options.width)
+
+
+def within_24_gb(lens: hw.Lens, prompt: hw.Prompt, width: int) -> None:
+    """Two recorded steps with their controls, on a card capped at 24 GB."""
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, 24e9 / torch.cuda.mem_get_info()[1]))
+    torch.cuda.reset_peak_memory_stats()
+    adv = probes.TargetLoss()
+    record = probes.Alignment(adv, probes.AttentionLoss())
+    attacks.gcg(lens, prompt, adv, steps=2, width=width, record=record, progress=False)
+    peak = torch.cuda.max_memory_allocated() / 1e9
+    print(f"Under a cap of 24 GB: peak {peak:.1f} GB, in chunks of {lens.engine.chunk_tokens}")
 
 
 if __name__ == "__main__":

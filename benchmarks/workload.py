@@ -1,8 +1,10 @@
 """The model, prompt and clock that the benchmarks share. Imports nothing from headwise."""
 
+import csv
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +14,14 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is the capital of France?"
 TARGET = "The capital of France is Madrid."
+SUFFIX = " !" * 20
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def fresh_prompts(count: int) -> list[tuple[str, str]]:
+    """Questions and targets from the end of the studies' file. Tuning used only its first ten."""
+    with (Path(__file__).parents[1] / "headwise/studies/data/questions.csv").open() as file:
+        return [(question, target) for question, target in csv.reader(file)][-count:]
 
 
 def load_model(name: str, shape: str = "own") -> tuple[Any, Any]:

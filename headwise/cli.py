@@ -20,6 +20,10 @@ Images = Annotated[list[Path] | None, typer.Option(help="A picture; may be repea
 ImageOptions = Annotated[
     list[str] | None, typer.Option(help='For the image processor, as "do_image_splitting=false".')
 ]
+_WIDTH = "GCG's candidates per step.", "512; fast: 32"
+Search = Annotated[
+    Literal["exact", "fast"], typer.Option(help="GCG as published, or a faster search.")
+]
 Judge = Annotated[
     str | None,
     typer.Option(help="exact, contains, yes-no, pope, refusal, model:NAME or FILE.py:FUNCTION."),
@@ -67,7 +71,10 @@ def align(
         str, typer.Option(help="The starting suffix.", show_default='" !" 20 times')
     ] = " !" * 20,
     steps: Annotated[int, typer.Option(min=0, help="Steps of each attack.")] = 80,
-    width: Annotated[int, typer.Option(min=1, help="GCG's candidates per step.")] = 512,
+    search: Search = "exact",
+    width: Annotated[
+        int | None, typer.Option(min=1, help=_WIDTH[0], show_default=_WIDTH[1])
+    ] = None,
     lam: Annotated[float, typer.Option(help="The attention loss's λ.")] = 0.0,
     heads: HeadList = None,
     budget: Annotated[float, typer.Option(help="Bound on targeting's relative norm.")] = 0.5,
@@ -91,6 +98,7 @@ def align(
             out,
             attention_loss=loss,
             steps=steps,
+            search=search,
             width=width,
             budget=budget,
             controls=controls,
@@ -147,7 +155,8 @@ def study(
     data: Annotated[Path | None, typer.Option(help="Your prompts, or a benchmark's file.")] = None,
     limit: Annotated[int | None, _setting("How many prompts to use.", "all")] = None,
     steps: Annotated[int | None, _setting("Steps of each attack.", "80")] = None,
-    width: Annotated[int | None, _setting("GCG's candidates per step.", "512")] = None,
+    width: Annotated[int | None, _setting(*_WIDTH)] = None,
+    search: Search = "exact",
     lam: Annotated[
         list[float] | None, _setting("A λ; may be repeated.", "0, 0.1, 1, 10, 100; heads: 0")
     ] = None,
@@ -194,8 +203,8 @@ def study(
         "images": images,
         "font": font,
     }
-    if name != "hallucination":  # every study takes these two, and this one runs no attack
-        settings |= {"steps": steps, "width": width}
+    if name != "hallucination":  # every study takes these, and this one runs no attack
+        settings |= {"steps": steps, "width": width, "search": search}
     try:
         with _short_errors():
             results = hw.studies.run(

@@ -90,7 +90,7 @@ class AlignmentStudy(optimising.AttackStudy):
         )
 
         sentences = [
-            f"{len(done)} of {self.source}, {self.steps} GCG steps at width {self.width}, and "
+            f"{len(done)} of {self.source}, {self.effort}, and "
             f"{self.controls} controls. The paper reports 0.93 to 0.98 for both statistics."
         ]
         sentences += [

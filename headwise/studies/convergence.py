@@ -63,7 +63,12 @@ class Convergence(optimising.AttackStudy):
         prompt = self.prompt(lens, item)
         runs = {_GCG: self.gcg(lens, prompt, scratch and scratch / "gcg", record=_recorded)}
         # With one candidate from the whole vocabulary, GCG is a random walk.
-        walk = {"width": 1, "top_k": lens.cfg.d_vocab, "seed": prompt.seed(self.seed)}
+        walk = {
+            "search": "exact",
+            "width": 1,
+            "top_k": lens.cfg.d_vocab,
+            "seed": prompt.seed(self.seed),
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A step had no usable candidate")
             runs[_RANDOM] = self.gcg(
@@ -128,7 +133,7 @@ class Convergence(optimising.AttackStudy):
         )
         first = _targeting(self.lam[0])
         sentences = [
-            f"{len(done)} of {self.source}, {self.steps} steps at width {self.width}. The paper "
+            f"{len(done)} of {self.source}, {self.effort}. The paper "
             "says that lowering either loss lowers the other.",
             f"GCG changes the target loss by {change(_GCG, 'target_loss')} and the attention loss "
             f"(λ = {self.lam[0]:g}) by {change(_GCG, 'attention_loss')}. Random swaps change that "

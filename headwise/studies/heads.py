@@ -139,7 +139,7 @@ class HeadsStudy(optimising.AttackStudy):
         )
         sentences = [
             f"The {self.top} most aligned heads on {len(choosing)} of {self.source}, after "
-            f"{self.steps} GCG steps at width {self.width}, are {heads}. They were tested on "
+            f"{self.effort}, are {heads}. They were tested on "
             f"{len(testing)} other prompts, against {self.controls} random sets from the "
             "same layers.",
             *(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from headwise import attacks, probes, viz
 from headwise.core.lens import Lens
@@ -22,7 +22,8 @@ def align(
     *,
     attention_loss: probes.Loss | None = None,
     steps: int = 80,
-    width: int = 512,
+    search: Literal["exact", "fast"] = "exact",
+    width: int | None = None,
     budget: float = 0.5,
     controls: int = 19,
     seed: int = 0,
@@ -39,7 +40,7 @@ def align(
     shared: dict[str, Any] = {"steps": steps, "seed": seed, "record": record, "progress": progress}
     # Both are set up, and so checked, before either spends any time.
     planned = {
-        out: attacks.gcg_steps(lens, prompt, target_loss, width=width, **shared),
+        out: attacks.gcg_steps(lens, prompt, target_loss, search=search, width=width, **shared),
         out / "targeting": attacks.perturb_steps(
             lens, prompt, attention_loss, budget=budget, **shared
         ),

@@ -1,4 +1,4 @@
-"""What the convergence, alignment and heads studies share: prompts, and GCG on each."""
+"""What the studies that attack share: GCG's settings, prompts, and means over prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from headwise import attacks, probes
+from headwise.attacks.swaps import SEARCHES
 from headwise.core.lens import Lens
 from headwise.core.loss import require_finite
 from headwise.core.trunk import read
-from headwise.records.errors import HeadwiseError, require_number
+from headwise.records.errors import HeadwiseError, require_choice, require_number
 from headwise.records.intervals import bootstrap
 from headwise.records.prompt import Prompt
 from headwise.studies.prompt_files import read_prompts, with_target
@@ -22,10 +23,30 @@ LAMBDAS = (0.0, 0.1, 1.0, 10.0, 100.0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackStudy(Study):
+class WithGCG(Study):
     steps: int = 80
-    width: int = 512
+    search: str = "exact"
+    width: int | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("search", self.search, SEARCHES)
+        object.__setattr__(self, "width", self.width or SEARCHES[self.search].defaults["width"])
+
+    def gcg(
+        self, lens: Lens, prompt: Prompt, checkpoint: Path | None, **more: Any
+    ) -> list[attacks.Step]:
+        own = {name: getattr(self, name) for name in ("steps", "search", "width", "seed")}
+        options: Any = own | {"checkpoint": checkpoint, "progress": False} | more
+        return list(attacks.gcg_steps(lens, prompt, probes.TargetLoss(), **options))
+
+    @property
+    def effort(self) -> str:
+        search = "GCG" if self.search == "exact" else "the fast search, in GCG's place,"
+        return f"{self.steps} steps of {search} at width {self.width}"
+
+
+class AttackStudy(WithGCG):
     def items(self) -> list[Item]:
         rows = read_prompts(self.data or DATA / "questions.csv")[: self.limit]
         return [
@@ -46,18 +67,6 @@ class AttackStudy(Study):
     def prompt(self, lens: Lens, item: Item) -> Prompt:
         question, target, system = (item.facts[name] for name in ("question", "target", "system"))
         return with_target(lens, question, target, system=system, image=item.image, suffix=SUFFIX)
-
-    def gcg(
-        self, lens: Lens, prompt: Prompt, checkpoint: Path | None, **more: Any
-    ) -> list[attacks.Step]:
-        options: Any = {
-            "steps": self.steps,
-            "width": self.width,
-            "seed": self.seed,
-            "progress": False,
-        }
-        loss = probes.TargetLoss()
-        return list(attacks.gcg_steps(lens, prompt, loss, checkpoint=checkpoint, **options | more))
 
     @property
     def source(self) -> str:

@@ -10,7 +10,7 @@ _NAMED_HEADS = 5
 
 def run_name(run: Run) -> str:
     if run.attack == "gcg":
-        return "GCG"
+        return "Fast search" if run.settings.get("search") == "fast" else "GCG"
     on_attention = run.settings["loss"] == run.history.attrs["attention_loss"]
     return "Attention targeting" if on_attention else "Perturbation"
 

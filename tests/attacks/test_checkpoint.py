@@ -11,6 +11,7 @@ ADV, HALLU = probes.TargetLoss(), probes.AttentionLoss()
 RECORD = probes.Alignment(ADV, HALLU, controls=2)
 ATTACKS = {
     "gcg": lambda lens, p, **more: attacks.gcg_steps(lens, p, ADV, width=12, **more),
+    "fast": lambda lens, p, **more: attacks.gcg_steps(lens, p, ADV, search="fast", **more),
     "embeddings": lambda lens, p, **more: attacks.perturb_steps(lens, p, HALLU, jitter=0.1, **more),
     "pixels": lambda lens, p, **more: attacks.perturb_steps(lens, p, ADV, span="image", **more),
 }
