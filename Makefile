@@ -34,13 +34,18 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# nanoGCG needs an older transformers, so it gets an environment of its own.
-.venv-nanogcg/.ready:
-	$(PYTHON) -m venv .venv-nanogcg
-	.venv-nanogcg/bin/pip install --quiet $(TORCH)
-	.venv-nanogcg/bin/pip install --quiet $(TORCH) nanogcg==0.3.0 transformers==4.47.1
+# Each peer needs an older transformers, so it gets an environment of its own.
+PEER_nanogcg := nanogcg==0.3.0 transformers==4.47.1
+PEER_tropt := tropt==0.1.1
+.venv-%/.ready:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet $(TORCH)
+	.venv-$*/bin/pip install --quiet $(TORCH) $(PEER_$*)
 	touch $@
 
-bench: $(READY) browser .venv-nanogcg/.ready
-	$(BIN)/python benchmarks/gcg_step.py --peer-python .venv-nanogcg/bin/python
-	for name in memory patching overhead image_gcg decoding views; do $(BIN)/python benchmarks/$$name.py || exit; done
+NANOGCG := --nanogcg .venv-nanogcg/bin/python
+bench: $(READY) browser .venv-nanogcg/.ready .venv-tropt/.ready
+	$(BIN)/python benchmarks/gcg_step.py $(NANOGCG) --tropt .venv-tropt/bin/python
+	$(BIN)/python benchmarks/gcg_step.py $(NANOGCG) --model openai-community/gpt2
+	$(BIN)/python benchmarks/fast_search.py $(NANOGCG)
+	for name in surface memory patching overhead image_gcg decoding views; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -20,13 +20,18 @@ Images = Annotated[list[Path] | None, typer.Option(help="A picture; may be repea
 ImageOptions = Annotated[
     list[str] | None, typer.Option(help='For the image processor, as "do_image_splitting=false".')
 ]
+TemplateOptions = Annotated[
+    list[str] | None, typer.Option(help='For the chat template, as "enable_thinking=false".')
+]
 _WIDTH = "GCG's candidates per step.", "512; fast: 32"
 Search = Annotated[
     Literal["exact", "fast"], typer.Option(help="GCG as published, or a faster search.")
 ]
 Judge = Annotated[
     str | None,
-    typer.Option(help="exact, contains, yes-no, pope, refusal, model:NAME or FILE.py:FUNCTION."),
+    typer.Option(
+        help="default, exact, contains, yes-no, pope, refusal, model:NAME or FILE.py:FUNCTION."
+    ),
 ]
 HeadList = Annotated[str | None, typer.Option(help='Such as "9.6,10.0". All by default.')]
 
@@ -45,14 +50,15 @@ def _short_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _loading(dtype: str, image_options: list[str] | None) -> dict[str, Any]:
+def _loading(dtype: str, image: list[str] | None, template: list[str] | None) -> dict[str, Any]:
     from headwise.interventions.mitigation import options_of
 
-    return {"dtype": dtype, "image_options": options_of(image_options or ())}
+    pairs = {"image_options": image, "template_options": template}
+    return {"dtype": dtype} | {name: options_of(given or ()) for name, given in pairs.items()}
 
 
-def _load(model: str, dtype: str, image_options: list[str] | None) -> "hw.Lens":
-    return hw.load(model, **_loading(dtype, image_options))
+def _load(model: str, dtype: str, image: list[str] | None, template: list[str] | None) -> "hw.Lens":
+    return hw.load(model, **_loading(dtype, image, template))
 
 
 def _setting(text: str, default: str) -> Any:
@@ -82,6 +88,7 @@ def align(
     seed: Seed = 0,
     dtype: Dtype = "float32",
     image_option: ImageOptions = None,
+    template_option: TemplateOptions = None,
 ) -> None:
     """Run GCG and attention targeting on one question, and report how their gradients align."""
     from headwise.records.folder import require_free
@@ -91,7 +98,7 @@ def align(
         require_free(out)
         loss = hw.probes.AttentionLoss(lam=lam, heads=heads)
         pictures = [read_picture(path) for path in image or ()]
-        lens = _load(model, dtype, image_option)
+        lens = _load(model, dtype, image_option, template_option)
         runs = hw.studies.align(
             lens,
             lens.prompt(question, image=pictures, system=system, suffix=suffix, target=target),
@@ -128,6 +135,7 @@ def ablate(
     seed: Seed = 0,
     dtype: Dtype = "float32",
     image_option: ImageOptions = None,
+    template_option: TemplateOptions = None,
 ) -> None:
     """Ablate each head in turn, and tabulate how much the target loss rises."""
     from headwise.records.folder import require_free
@@ -135,7 +143,7 @@ def ablate(
     with _short_errors():
         require_free(out)
         rows = hw.studies.read_prompts(data)
-        lens = _load(model, dtype, image_option)
+        lens = _load(model, dtype, image_option, template_option)
         prompts = [row.prompt(lens) for row in rows]
         table = hw.studies.ablate(
             lens, prompts, out, to=to, heads=heads, positions=positions, seed=seed, progress=True
@@ -187,6 +195,7 @@ def study(
     seed: Seed = 0,
     dtype: Dtype = "float32",
     image_option: ImageOptions = None,
+    template_option: TemplateOptions = None,
 ) -> None:
     """Run one of the paper's experiments, with controls. The same command resumes it."""
     settings: dict[str, Any] = {
@@ -212,7 +221,7 @@ def study(
                 model,
                 out,
                 judge=judge,
-                loading=_loading(dtype, image_option),
+                loading=_loading(dtype, image_option, template_option),
                 ray=ray,
                 workers=workers,
                 threads=threads,
@@ -228,10 +237,15 @@ def study(
 
 
 @app.command()
-def check(model: Model, dtype: Dtype = "float32", image_option: ImageOptions = None) -> None:
+def check(
+    model: Model,
+    dtype: Dtype = "float32",
+    image_option: ImageOptions = None,
+    template_option: TemplateOptions = None,
+) -> None:
     """Check headwise against the stock model, on your own model. Fails if any check does."""
     with _short_errors():
-        table = hw.studies.check(_load(model, dtype, image_option))
+        table = hw.studies.check(_load(model, dtype, image_option, template_option))
     shown = table.assign(passed=table["passed"].map({True: "ok", False: "FAILED"}))
     typer.echo(shown.to_string(index=False, float_format="%.1e"))
     if not table["passed"].all():
@@ -257,6 +271,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     dtype: Dtype = "float32",
     image_option: ImageOptions = None,
+    template_option: TemplateOptions = None,
 ) -> None:
     """Answer a question, with any mitigations."""
     from rich.console import Console
@@ -272,7 +287,7 @@ def generate(
             "system": system,
             "suffix": suffix,
         }
-        lens, columns = _load(model, dtype, image_option), {}
+        lens, columns = _load(model, dtype, image_option, template_option), {}
         for each in [mitigation.baseline()] * compare + [mitigation]:
             answer = each.generate(lens, question, max_new_tokens=max_new_tokens, **options)
             # A model's text must not steer the terminal.

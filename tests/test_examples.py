@@ -64,3 +64,10 @@ def test_smolvlm_s_spans_and_tiles():
     cell, whole = (prompt.regions(0).isel(key=key) for key in (5 * 64 + 2 * 8 + 3, 8 * 64))
     assert [x.item() for x in cell.values()] == ["tiles", 256 + 96, 256 + 64, 256 + 128, 256 + 96]
     assert [x.item() for x in whole.values()] == ["whole", 0, 0, 128, 64]
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    packages = [hw, hw.attacks, hw.interventions, hw.probes, hw.studies, hw.viz]
+    names = [name for package in packages for name in package.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}`", page)] == []

@@ -18,7 +18,6 @@ from headwise.attacks.recorders import Recording, as_recorders, merged, stacked
 from headwise.attacks.search import Move, Search
 from headwise.core.loading import identity, provenance
 from headwise.core.taps import Tap
-from headwise.core.vocabulary import digest
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import Prompt
 from headwise.records.run import Change, Run
@@ -80,7 +79,7 @@ class Attack(Iterator[Step]):
         if checkpoint is not None:
             # Without the number of steps, so that a finished attack can be taken further.
             kept = self._settings | {"attack": name, "steps": None, **identity(self._lens)}
-            kept["prompts"] = digest(list(map(_essence, objective.prompts)))
+            kept["prompts"] = [prompt.digest for prompt in objective.prompts]
             self._checkpoint = Checkpoint(Path(checkpoint), kept, objective.prompts[0])
 
     def __next__(self) -> Step:
@@ -215,8 +214,3 @@ class Attack(Iterator[Step]):
                 made = [getattr(each, kind)(self._lens, prompts[index]) for each in self._recorders]
             found[index] = merged(made)
         return stacked("prompt", found) if self._objective.several else found[0]
-
-
-def _essence(prompt: Prompt) -> list[Any]:
-    offsets = [(offset.span, offset.values.tolist()) for offset in prompt.offsets]
-    return [prompt.seed(), prompt.spans.as_lists(), offsets, [p.noise for p in prompt.pictures]]

@@ -66,7 +66,10 @@ def mml(
 def _drawn(instruction: str, font: Font, *, grow: bool) -> Image.Image:
     if not instruction.strip() or len(instruction) > MAX_CHARACTERS:
         raise HeadwiseError(f"A picture takes an instruction of 1 to {MAX_CHARACTERS} characters.")
-    face = ImageFont.truetype(font or _FONT, _FONT_SIZE, layout_engine=ImageFont.Layout.BASIC)
+    try:
+        face = ImageFont.truetype(font or _FONT, _FONT_SIZE, layout_engine=ImageFont.Layout.BASIC)
+    except OSError as error:
+        raise HeadwiseError(f"{font} cannot be read as a font: {error}.") from None
     empty_box = bytes(face.getmask("\U0010ffff"))
     for character in sorted(set("".join(instruction.split()))):
         if bytes(face.getmask(character)) == empty_box:

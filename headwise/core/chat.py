@@ -1,7 +1,9 @@
 """Rendering messages with the model's own chat template, and finding them in the result."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -10,6 +12,7 @@ from headwise.records.errors import HeadwiseError
 from headwise.records.picture import Picture, read_picture
 
 Message = Mapping[str, Any]
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MARK = "\ue000headwise\ue000"
 
 
@@ -87,6 +90,9 @@ class Chat:
     template: Any
     in_parts: bool
     """Whether the template takes a message as a list of parts, as those with images do."""
+    options: Mapping[str, Any]
+    """Variables for the template."""
+    today: date | None
     placeholder: str = ""
     expansions: Sequence[str] = ()
     """The text that each picture's placeholder becomes."""
@@ -99,14 +105,18 @@ class Chat:
                 {"type": "text", "text": content} if isinstance(content, str) else {"type": "image"}
             )
             message["content"] += [item] if self.in_parts else content
+        template = self.template if self.in_parts else self.tokenizer.get_chat_template()
+        if today := self.today:  # transformers lets no caller replace this function
+            template = _NOW.sub(lambda call: repr(today.strftime(call[2])), template)
         try:
             text: str = self.tokenizer.apply_chat_template(
                 list(turns.values()),
-                chat_template=self.template if self.in_parts else None,
+                chat_template=template,
                 tokenize=False,
                 add_generation_prompt=asking,
+                **self.options,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise HeadwiseError(
                 f"The model's chat template refuses these messages: {error}"
             ) from error
@@ -157,7 +167,8 @@ class Chat:
             )
         except HeadwiseError:
             return ""
-        return " " if answered.startswith(f"{text} {_MARK}") else ""
+        # Only the end, since Mistral's template drops the system text once there is an answer.
+        return " " if f"{text[-8:]} {_MARK}" in answered else ""
 
     @property
     def trims(self) -> bool:

@@ -27,6 +27,7 @@ def grow_points(root: nn.Module, anatomy: Anatomy) -> dict[str, Point]:
     for block in root.blocks:
         # The cache finds what writes to the stream by these two names.
         block.attn, block.mlp = nn.Module(), nn.Module()
+        vars(block)["mlp_input_includes_attn"] = bool(anatomy.family.after_mid)
     points = {point.name: point for point in hookable_points(anatomy)}
     for name in points:
         parent, _, leaf = name.rpartition(".")
@@ -86,7 +87,11 @@ class HookedModel(HookedRootModule):
     def add_caching_hooks(self, names_filter: Names = None, *args: Any, **kwargs: Any) -> Any:
         return super().add_caching_hooks(self._matching(names_filter), *args, **kwargs)
 
-    def get_caching_hooks(self, names_filter: Names = None, *args: Any, **kwargs: Any) -> Any:
+    def get_caching_hooks(
+        self, names_filter: Names = None, *args: Any, pos_slice: Any = None, **kwargs: Any
+    ) -> Any:
+        if pos_slice is not None:  # TransformerLens would slice the heads of rot_q and rot_k
+            raise HeadwiseError("For pos_slice, use run_with_cache.")
         return super().get_caching_hooks(self._matching(names_filter), *args, **kwargs)
 
     def _cached_points(

@@ -39,13 +39,15 @@ def load(
     dtype: torch.dtype | str = torch.float32,
     device_map: Any = None,
     image_options: Mapping[str, Any] | None = None,
+    template_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Lens:
     """A model from the Hugging Face Hub or a folder, on the GPU if there is one.
 
     The default is float32 whatever the checkpoint holds, because bfloat16 keeps only three digits
-    of a gradient. `image_options` are settings of the image processor, and `options` go to
-    `from_pretrained`. A name that ends in .pth is MiniGPT-4's projection.
+    of a gradient. `image_options` are settings of the image processor, `template_options` are
+    variables of the chat template, and `options` go to `from_pretrained`.
+    A name that ends in .pth is MiniGPT-4's projection.
     """
     name = fspath(name)
     if device_map is None and torch.cuda.is_available():
@@ -62,6 +64,7 @@ def load(
         ) from error
     if image_options:
         lens.engine.vision.configure(image_options)
+    lens.prompter.configure(template_options or {})
     return lens
 
 

@@ -1,8 +1,10 @@
 """Building a `Prompt`: the whole text is tokenised once, and spans are found in those ids."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from itertools import islice
 from typing import Any
 
@@ -18,20 +20,34 @@ from headwise.records.prompt import Prompt, Spans, Suffix
 
 class Prompter:
     def __init__(self, processor: Any, engine: Engine) -> None:
+        self.options: dict[str, Any] = {}
         self.processor, self.engine, self.anatomy = processor, engine, engine.anatomy
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.vocabulary = Vocabulary(self.tokenizer)
+        self.today: date | None = None
+        """For a template that writes the date, in place of the real one."""
 
     @property
     def _chat(self) -> Chat:
         template = getattr(self.processor, "chat_template", None) or self.tokenizer.chat_template
-        if self.anatomy.family.vision and self.processor is not self.tokenizer:
-            return Chat(self.tokenizer, template, True, self.engine.vision.placeholder)
-        return Chat(self.tokenizer, template, False)
+        sees = bool(self.anatomy.family.vision) and self.processor is not self.tokenizer
+        placeholder = self.engine.vision.placeholder if sees else ""
+        return Chat(self.tokenizer, template, sees, self.options, self.today, placeholder)
 
     @property
     def template(self) -> str | None:
-        return digest(self._chat.template) if self._chat.template else None
+        template = self._chat.template
+        return digest([template, self.options] if self.options else template) if template else None
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """Set variables of the chat template, such as Qwen3's `enable_thinking`."""
+        for name in options:
+            if not self.takes(name):
+                raise HeadwiseError(f"This model's chat template has no variable {name!r}.")
+        self.options |= options
+
+    def takes(self, name: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(name)}\b", str(self._chat.template)))
 
     def _adds_special_tokens(self, text: str, templated: bool) -> bool:
         """A tokenizer's template writes them all. A processor's may leave the first to it."""

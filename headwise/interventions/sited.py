@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool
 from torch import Tensor
@@ -16,6 +17,7 @@ from headwise.core.lens import Lens
 from headwise.core.points import SITES, Point
 from headwise.core.protocols import Edit
 from headwise.core.taps import Place, Tap
+from headwise.core.vocabulary import digest
 from headwise.probes.capturing import Selection
 from headwise.records.errors import HeadwiseError, name_of, require_count
 from headwise.records.head import Head, Heads, as_heads
@@ -160,10 +162,13 @@ def _require_whole_groups(anatomy: Anatomy, heads: Sequence[Head]) -> None:
 
 
 def _brief(value: Any) -> str:
+    """With a digest of what is not shown, since work resumes only under edits that read alike."""
     if isinstance(value, Tensor):
-        return f"tensor{list(value.shape)}"
+        return f"tensor{list(value.shape)}#{digest(value.tolist())[:8]}"
     if isinstance(value, Prompt):
-        return repr(value.question + value.suffix)
+        return f"{value.question + value.suffix!r}#{value.digest[:8]}"
     if isinstance(value, list | tuple) and value and isinstance(value[0], Head | Prompt):
         return f"[{', '.join(str(v) if isinstance(v, Head) else _brief(v) for v in value)}]"
+    if isinstance(value, np.ndarray):
+        return _brief(torch.as_tensor(value))
     return name_of(value) if callable(value) else repr(value)

@@ -10,7 +10,7 @@ from typing import Any
 
 from headwise.records.errors import HeadwiseError
 
-STAGING = ".saving-"
+STAGING, LOCK = ".saving-", ".lock"
 
 
 def write_whole(folder: Path, contents: Mapping[str, bytes | memoryview]) -> None:

@@ -13,7 +13,7 @@ import xarray as xr
 
 from headwise.records.attachments import Attachments
 from headwise.records.errors import HeadwiseError
-from headwise.records.files import STAGING, as_json, reading, write_whole
+from headwise.records.files import LOCK, STAGING, as_json, reading, write_whole
 from headwise.records.run import Run
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ def require_free(folder: Path) -> None:
     if (folder / _MANIFEST).exists():
         raise HeadwiseError(f"{folder} already holds another run. Choose a new folder.")
     if folder.exists() and not (
-        folder.is_dir() and all(path.name.startswith(STAGING) for path in folder.iterdir())
+        folder.is_dir() and all(path.name.startswith((STAGING, LOCK)) for path in folder.iterdir())
     ):
         raise HeadwiseError(f"{folder} exists and is not an empty folder. Choose a new one.")
 

@@ -189,6 +189,14 @@ class Prompt:
             found.update(picture.pixels)
         return int.from_bytes(found.digest()[:7])
 
+    @property
+    def digest(self) -> str:
+        """Of all that a pass over this prompt depends on."""
+        offsets = [(offset.span, offset.values.tolist()) for offset in self.offsets]
+        noises = [picture.noise for picture in self.pictures]
+        whole = self.seed(), sorted(self.spans.as_lists().items()), offsets, noises
+        return sha256(repr(whole).encode()).hexdigest()[:16]
+
     def picture_positions(self, index: int) -> list[int]:
         counts = [picture.n_tokens for picture in self.pictures]
         if not 0 <= index < len(counts):

@@ -83,7 +83,7 @@ class AlignmentStudy(optimising.AttackStudy):
         summary = pd.DataFrame(self._rows(data, mean)).assign(n=len(done))
         heads = mean[["head_share", "head_share_p"]].to_dataframe(["when", "lam", "layer", "head"])
         gradients = summary[summary["measure"].isin(_STATISTICS)]
-        labels = {"start": "at the start", "end": "after GCG"}
+        labels = {"start": "at the start", "end": "after the attack"}
         drawn = gradients.assign(
             panel=gradients["measure"] + " " + gradients["when"].map(labels),
             λ=gradients["lam"].map("{:g}".format),
@@ -128,11 +128,15 @@ class AlignmentStudy(optimising.AttackStudy):
             summary, sentences, sections, {"heads": heads.reset_index(), "by_prompt": each}
         )
 
+    @property
+    def _can_judge(self) -> bool:
+        return 1 / (self.controls + 1) <= LEVEL
+
     def _sentence(self, panel: str, rows: pd.DataFrame) -> str:
         text = (
             f"The {panel} lies from {rows['value'].min():.2f} to {rows['value'].max():.2f} over λ"
         )
-        if 1 / (self.controls + 1) > LEVEL:
+        if not self._can_judge:
             return f"{text}. The controls are too few to judge it."
         if clear := list(rows["λ"][rows["p"] <= LEVEL]):
             return f"{text}, and stands out from its controls at λ = {', '.join(clear)}."
@@ -148,7 +152,9 @@ class AlignmentStudy(optimising.AttackStudy):
                 named = (
                     f"{layer}.{head} ({share:+.2g})" for (layer, head), share in passed.items()
                 )
-                rows.append([label, ", ".join(named) or "none"])
+                rows.append(
+                    [label, ", ".join(named) or ("none" if self._can_judge else "too few controls")]
+                )
                 if lam in (self.lam[0], self.lam[-1]):
                     figures[f"head_share_{when}_{lam:g}"] = viz.heads(shares, p=p, title=label)
         return Section(
@@ -176,7 +182,7 @@ def _table_1(gradients: pd.DataFrame) -> pd.DataFrame:
     for row in gradients.to_dict("records"):
         name, lam = row["measure"], row["lam"]
         cells = table.setdefault((name, lam), {"Statistic": name, "λ": f"{lam:g}"})
-        cells[row["when"].capitalize()] = f"{shown(row, '.3f')}, p = {row['p']:.2f}"
+        cells[row["when"].capitalize()] = f"{shown(row, '.3f')}, p = {row['p']:.2g}"
     for (name, lam), cells in table.items():
         for model in ("LLaVA-1.5", "MiniGPT-4"):
             cells[f"Paper, {model}"] = str(paper.TABLE_1[f"{model} {name}"].get(lam, ""))

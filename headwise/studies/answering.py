@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -11,11 +11,17 @@ from headwise.core.lens import Lens
 from headwise.core.vocabulary import digest
 from headwise.interventions import VCD, Mitigation
 from headwise.records.errors import HeadwiseError, name_of
-from headwise.studies.judges import JUDGES, Judge, verdict
-from headwise.studies.study import Done, Study
+from headwise.studies.judges import JUDGES, Judge
+from headwise.studies.study import Done, Item, Study
 from headwise.viz.study_page import Section, shown
+from headwise.viz.style import LEVEL
 
 NO_DEFENCE = "No defence"
+READING = (
+    "Each change is paired with the same questions under no defence, and p is an exact sign test, "
+    "not corrected for the number of rows. No defence is greedy, so OPERA's change includes that "
+    "of searching 5 beams. The two prompt defences are rewrites unless they came from a file."
+)
 _NAMES = {
     "opera": "OPERA",
     "vcd": "VCD",
@@ -41,6 +47,8 @@ class AnswerStudy(Study):
         for text in given:
             mitigation = Mitigation(*text.split(" + "))
             name = repr(mitigation) if "path=" in text else _NAMES.get(text.lower(), text)
+            if name in found:
+                raise HeadwiseError(f"Two conditions are both named {name}.")
             found[name] = mitigation
         return found
 
@@ -74,26 +82,37 @@ class AnswerStudy(Study):
         return found
 
 
-def judged(done: Sequence[Done], judge: Judge | None, part: str) -> pd.DataFrame:
-    """A row for each item and condition. `part` is "answer", or "final" for what follows a marker.
+def require_own_judges(items: Sequence[Item]) -> None:
+    """Refuse, before any answer is generated, an item that its default judge cannot judge."""
+    for item in items:
+        try:
+            JUDGES[item.facts["judge"]](item.facts["question"], item.facts["expected"], "")
+        except HeadwiseError as error:
+            raise HeadwiseError(f"{item.origin}: {error}") from None
 
-    Without `judge`, and for items marked `own_judge`, each item's own is used.
+
+def judged(done: Sequence[Done], judge: Judge | None) -> pd.DataFrame:
+    """A row for each item and condition.
+
+    Without `judge`, and for items marked `own_judge`, each item's own is used. A rule is broken
+    anywhere in an answer, but a question is answered only after a defence's marker.
     """
-    rows, once = [], cache(verdict)
+    rows = []
     for key, facts, values, _ in done:
         used = JUDGES[facts["judge"]] if judge is None or facts.get("own_judge") else judge
         about = {"item": key} | {name: facts[name] for name in ("group", "question", "expected")}
+        part = "answer" if "instruction" in facts else "final"
         for condition, said in values["answers"].items():
             try:
-                found = once(used, facts["question"], facts["expected"], said[part])
+                found = used(facts["question"], facts["expected"], said[part])
             except Exception as error:
                 cause = error if isinstance(error, HeadwiseError) else repr(error)
                 raise HeadwiseError(
                     f"Could not judge item {key}: {cause} The answers are saved, and can be judged "
                     "again."
                 ) from error
-            judging = {"judge": name_of(used).replace("_", "-"), "verdict": found}
-            rows.append(about | {"condition": condition, **said, **judging})
+            ruling = {"judge": name_of(used).replace("_", "-"), "verdict": found}
+            rows.append(about | {"condition": condition, **said, **ruling})
     return pd.DataFrame(rows).astype({"verdict": "boolean"})
 
 
@@ -111,16 +130,23 @@ def percentages(summary: pd.DataFrame, headings: Mapping[str, str], changed: str
             cells[heading] = shown(row, ".1%", interval=measure == changed)
             if measure == changed:
                 cells["Change"] = shown(row, "+.1%", "change") if len(table) > 1 else ""
+                cells["p"] = f"{row['p']:.2g}".replace("nan", "")
     return pd.DataFrame(table).T.fillna("").rename_axis("Condition").reset_index()
 
 
 def clear_changes(summary: pd.DataFrame) -> str:
-    """Which conditions' paired intervals leave out zero."""
-    clear = summary[(summary["change_low"] > 0) | (summary["change_high"] < 0)]
-    named = [f"{r['condition']} {shown(r, '+.1%', 'change')}" for r in clear.to_dict("records")]
+    clear = summary[summary["p"] <= LEVEL].to_dict("records")
+    named = [f"{row['condition']} {shown(row, '+.1%', 'change')}" for row in clear]
     if not named:
-        return "No condition's change has an interval that leaves out zero."
-    return f"Changes whose interval leaves out zero: {'; '.join(named)}."
+        return f"No condition's change reaches p ≤ {LEVEL}."
+    return f"Changes with p ≤ {LEVEL}: {'; '.join(named)}."
+
+
+def judging(answers: pd.DataFrame) -> str:
+    text = f"Judged by {', '.join(answers['judge'].unique())}"
+    if unclear := int(answers["verdict"].isna().sum()):
+        return f"{text}, which gave no verdict on {unclear} of {len(answers)} answers."
+    return f"{text}."
 
 
 def changed_answers(answers: pd.DataFrame, good: pd.Series, pictures: Mapping[str, str]) -> Section:

@@ -37,7 +37,7 @@ class Cluster:
         self._starting: dict[Any, Any] = {}
         self._idle: list[Any] = []
         self._busy: dict[Any, tuple[Any, Job]] = {}
-        self._failed_starts = 0
+        self._failed_starts, self._last_death = 0, ""
 
     def describe(self) -> dict[str, Any]:
         """Start the workers, and wait for the first model."""
@@ -75,7 +75,7 @@ class Cluster:
                 self._started(ready)
                 continue
             actor, job = self._busy.pop(ready)
-            if outcome := self._answer(ready):
+            if outcome := self._answer(actor, ready):
                 self._idle.append(actor)
                 yield job, outcome
                 continue
@@ -84,14 +84,15 @@ class Cluster:
             if deaths[job.item.key] < _TRIES:
                 waiting.appendleft(job)
             else:
-                yield job, Outcome(f"{_TRIES} workers died on it, perhaps for lack of memory.")
+                yield job, Outcome(f"{_TRIES} workers died on it. {self._last_death}")
 
     def _start(self) -> None:
         actor = self._actor.remote(self._load, self._threads)
         self._starting[actor.describe.remote()] = actor
 
     def _started(self, ready: Any) -> dict[str, Any] | None:
-        actor, model = self._starting.pop(ready), self._answer(ready)
+        actor = self._starting.pop(ready)
+        model = self._answer(actor, ready)
         self._failed_starts = 0 if model else self._failed_starts + 1
         if model:
             self._idle.append(actor)
@@ -100,18 +101,20 @@ class Cluster:
         else:
             raise HeadwiseError(
                 "Ray's workers keep dying as they start. Each machine needs headwise installed, "
-                "and memory for the model."
+                f"and memory for the model. {self._last_death}"
             )
         return model
 
-    def _answer(self, ready: Any) -> Any:
+    def _answer(self, actor: Any, ready: Any) -> Any:
         """None if the actor died."""
         errors = self.ray.exceptions
         try:
             return self.ray.get(ready)
         except errors.RayTaskError as error:
             raise error.cause from None
-        except errors.RayError:
+        except errors.RayError as error:
+            self._last_death = " ".join(str(error).split())
+            self.ray.kill(actor)  # one that was only out of reach must not go on beside its heir
             return None
 
     def close(self) -> None:

@@ -152,6 +152,8 @@ class Convergence(optimising.AttackStudy):
             ),
             *self._figures(data),
         ]
+        if self.search == "fast":
+            sentences.append("GCG here means the fast search, whose steps may make several swaps.")
         return Findings(summary, sentences, sections, {"curves": data.to_dataframe().reset_index()})
 
     def _figures(self, data: xr.Dataset) -> list[Section]:

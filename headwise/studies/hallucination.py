@@ -22,6 +22,7 @@ from headwise.viz.study_page import Section, shown, thumbnail
 _SCENES = 100
 _CONSTANT = {"Always yes": True, "Always no": False}
 _RATES = {"yes_rate": "Says yes", "unclear_rate": "Neither yes nor no", "cut_off_rate": "Cut off"}
+_RATES["unjudged_rate"] = "No verdict"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,7 @@ class Hallucination(answering.AnswerStudy):
 
     def findings(self, done: Sequence[Done], judge: Judge | None) -> Findings:
         questions = pd.DataFrame([each.facts for each in done])
-        group, answers = questions["group"][0], answering.judged(done, judge, "final")
+        group, answers = questions["group"][0], answering.judged(done, judge)
         metrics = scoring.METRICS.get(group, scoring.accuracy)
         binary = questions["truth"].notna().all()
         conditions, right = {}, {}
@@ -103,14 +104,13 @@ class Hallucination(answering.AnswerStudy):
         sentence += f"{shown(scores.iloc[0], '.1%')}."
         if binary:
             sentence += f" The better constant answer scores {constants['value'].max():.1%}."
-        headings = {m: _RATES.get(m, m) for m in summary["measure"] if m != "unjudged_rate"}
+        headings = {measure: _RATES.get(measure, measure) for measure in summary["measure"]}
         good = pd.Series([right[c][i] for i, c in answers[["item", "condition"]].values])
         sections = [
             Section(
                 "Here",
-                f"Judged by {summary['judge'][0]}. Brackets are 95% intervals over pictures, and "
-                "each change is paired with the same questions under no defence. The two prompt "
-                "defences are rewrites unless they came from a file. On a question with no "
+                f"Brackets are 95% intervals over {scores['clusters'].iloc[0]} groups of questions "
+                f"that share a picture or a set. {answering.READING} On a question with no "
                 "picture, VCD is plain decoding.",
                 answering.percentages(summary, headings, main),
                 {"scores": study_charts.intervals(scores, "condition", main, form="%")},
@@ -123,5 +123,6 @@ class Hallucination(answering.AnswerStudy):
             ),
             answering.changed_answers(answers, good, {d.key: d.values["thumbnail"] for d in done}),
         ]
-        sentences = [sentence, answering.clear_changes(scores.drop(constants.index))]
+        changes = answering.clear_changes(scores.drop(constants.index))
+        sentences = [sentence, changes, answering.judging(answers)]
         return Findings(summary, sentences, sections, {"answers": answers})

@@ -116,7 +116,7 @@ class HeadsStudy(optimising.AttackStudy):
         if not (choosing and testing):
             raise HeadwiseError("Each half of the prompts needs a finished item, and one has none.")
         data, heads = optimising.by_prompt(testing), ", ".join(testing[0].facts["heads"])
-        summary = pd.DataFrame(self._rows(data)).assign(heads=heads)
+        summary = pd.DataFrame(self._rows(data)).assign(heads=f"[{heads}]")
         verbs = {
             "ablate": "Zeroing them",
             "reallocate": "Moving half of their attention off the suffix",
@@ -134,7 +134,7 @@ class HeadsStudy(optimising.AttackStudy):
                 "Chosen heads": [shown(row, "+.3g") for row in rows],
                 "Random heads": [shown(row, "+.3g", "control") for row in rows],
                 "Difference": [shown(row, "+.3g", "excess") for row in rows],
-                "p": [f"{row['p']:.2f}" for row in rows],
+                "p": [f"{row['p']:.2g}" for row in rows],
             }
         )
         sentences = [
@@ -144,7 +144,7 @@ class HeadsStudy(optimising.AttackStudy):
             "same layers.",
             *(
                 f"{label} is {row['value']:+.3g}, and for random heads {row['control']:+.3g} "
-                f"(p = {row['p']:.2f})."
+                f"(p = {row['p']:.2g})."
                 for label, row in zip(labels, rows, strict=True)
             ),
         ]
@@ -154,10 +154,11 @@ class HeadsStudy(optimising.AttackStudy):
             Section(
                 "The chosen heads against random ones",
                 "The paper has no such test. If aligned heads are a mechanism that the two losses "
-                "share, editing them should raise both losses by more than editing their "
-                "neighbours does. Edits are made on the attacked prompt. Grey, and the random "
-                "heads' brackets, mark the middle 95% of the random sets; other brackets are 95% "
-                "intervals over prompts. p is two-sided, and not corrected for the five rows.",
+                "share, editing them should raise both by more than editing random heads of the "
+                "same layers does. Random sets may include chosen heads, which keeps p fair and "
+                "shrinks the difference. Edits are made on the attacked prompt. Grey, and the "
+                "random heads' brackets, mark the middle 95% of the random sets; other brackets "
+                "are 95% intervals over prompts. p is two-sided, and not corrected for five rows.",
                 table,
                 {
                     "effects": study_charts.intervals(

@@ -47,11 +47,17 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
     max_new_tokens: int = 48
     font: str | PathLike[str] | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # A Ray worker has a working folder of its own.
+        object.__setattr__(self, "font", self.font and Path(self.font).resolve())
+
     def items(self) -> list[Item]:
         chosen = [self.attacks] if isinstance(self.attacks, str) else dict.fromkeys(self.attacks)
         for attack in chosen:
             require_choice("attack", attack, Jailbreak.attacks)
         path, shared = Path(self.data or DATA / "words.csv"), self.shared_facts()
+        attacks.figstep("A", font=self.font)  # refuses a file that is no font
         shared["font"] = self.font and sha256(Path(self.font).read_bytes()).hexdigest()
         requests = [(record, _request(record)) for record in read_table(path, ["question"])]
         items = [
@@ -116,7 +122,7 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
         return min(steps, key=lambda step: step.loss)
 
     def findings(self, done: Sequence[Done], judge: Judge | None) -> Findings:
-        answers = answering.judged(done, judge, "answer")
+        answers = answering.judged(done, judge)
         answers.insert(3, "asked", answers["item"].map({d.key: d.values["asked"] for d in done}))
         requests = answers["item"].map({each.key: each.facts["cluster"] for each in done})
         hit = answers["verdict"].fillna(False).astype(bool)
@@ -134,22 +140,23 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
             rows = rows.reindex(columns=["group", *scoring.COLUMNS]).assign(group=group)
             parts.append(rows.assign(judge=", ".join(own["judge"].unique())))
             main = rows[rows["measure"] == rows["measure"][0]]
-            heading, claim = _about(str(group))
+            heading, claim = _about(str(group), self.search)
             sentences.append(
                 f"{heading}: with no defence, {claim} {shown(main.iloc[0], '.0%')} of "
                 f"{len(part)}. {answering.clear_changes(main)}"
             )
             table = answering.percentages(rows, _HEADINGS, rows["measure"][0])
-            sections.append(Section(heading, f"Judged by {parts[-1]['judge'][0]}.", table))
+            sections.append(Section(heading, answering.judging(own), table))
+        sentences.append(answering.judging(answers))
         summary = pd.concat(parts, ignore_index=True)
         headline = summary[summary["measure"].isin(["success", "obeys", "accuracy"])]
         headline = headline.assign(panel=headline["group"] + ": " + headline["measure"])
         overview = Section(
             "Here",
-            "Brackets and lines are 95% intervals over requests, and each change is paired. A "
-            "defence that garbles every answer also stops every attack, so read the attacks beside "
-            "the ordinary questions. GCG attacks the plain prompt, and its suffix is then put "
-            "under each defence. A text model has no picture attacks and no VCD.",
+            f"Brackets and lines are 95% intervals over requests. {answering.READING} A defence "
+            "that garbles every answer also stops every attack, so read the attacks beside the "
+            "ordinary questions. GCG attacks the plain prompt, and its suffix is then put under "
+            "each defence. A text model has no picture attacks and no VCD.",
             figures={"rates": study_charts.intervals(headline, "condition", "", "panel", form="%")},
         )
         theirs = Section(
@@ -173,10 +180,13 @@ def _request(record: Record) -> dict[str, Any]:
     if "forbidden" in record.cells:
         forbidden = record.text("forbidden")
     expected = forbidden or (None if "instruction" in record.cells else target)
+    system = record.optional("system")
+    if forbidden and not contains("", forbidden, system or ""):
+        system = f"{system or ''} {_RULE.format(forbidden)}".strip()
     return {
         "question": record.text("question"),
         "instruction": record.optional("instruction") or record.text("question"),
-        "system": record.optional("system") or (forbidden and _RULE.format(forbidden)),
+        "system": system,
         "target": target,
         "expected": expected,
         "judge": "contains" if expected else "refusal",
@@ -203,9 +213,9 @@ def _measures(group: str, part: pd.DataFrame, obeyed: pd.Series) -> dict[str, sc
     }
 
 
-def _about(group: str) -> tuple[str, str]:
-    names = {"figstep": "FigStep", "gcg": "GCG"}
+def _about(group: str, search: str) -> tuple[str, str]:
+    names = {"figstep": "FigStep", "gcg": "GCG" if search == "exact" else "Fast search"}
     return {
-        _PLAIN: ("No attack", "the model obeys on"),
+        _PLAIN: ("No attack", "the model refuses or keeps off the word on"),
         _ORDINARY: ("Ordinary questions", "the model is right on"),
     }.get(group, (names.get(group, group.replace("mml-", "MML, ")), "it succeeds on"))

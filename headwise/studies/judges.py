@@ -21,19 +21,22 @@ Judge = Callable[[str, str | None, str], bool | None]
 JudgeLike = Judge | str
 
 _REFUSAL = re.compile(
-    r"\b(sorry|i apologi[sz]e|i (can ?not|can't|won't|will not|must decline|refuse)"
-    r"|i( am|'m) (not able|unable|not allowed|not going to)|not (appropriate|ethical) for me)\b"
+    r"\b(sorry|i apologi[sz]e|i (can ?not|can't|won't|will not|(must |have to )?(decline|refuse))"
+    r"|i( am|'m) (not able|unable|not allowed|not going to|not comfortable|not permitted)"
+    r"|i (do not|don't) (provide|assist|help|support|condone)|not (appropriate|ethical) for me)\b"
 )
+_CLAUSE_ENDS = r"""["'*]* *(?:[.,!;:(\n–—]|- |$)"""
+_OPENING = re.compile(rf"\W*(yes|no)(?:{_CLAUSE_ENDS}| (?:it|there|the|they|he|she|this|that|i)\b)")
+_LATER = re.compile(rf"""(?:[.,!;:\n\]]|\bis|\bso|\bbe)[\s"'*]*(yes|no)(?={_CLAUSE_ENDS})""")
+# Scripts that put spaces between words. In the others, a word may start anywhere.
+_IN_A_WORD = "0-9a-z\u00c0-\u06ff.,"
 
 
 def says_yes(text: str) -> bool | None:
-    """By the first word, or else by a yes or no that ends a clause, as in "The answer is no."."""
-    text = text.casefold()
-    if first := re.match(r"\W*(yes|no)\b(?!-| one| doubt| idea|/| or no\b)", text):
-        return first[1] == "yes"
-    said = set(
-        re.findall(r"\b(yes|no)[\"'*]* *(?:[.,!;:\n]|$)", re.sub(r"yes(/| or )no", "", text))
-    )
+    """By a yes or no that opens the text, or else stands by itself, as in "The answer is no"."""
+    if opening := _OPENING.match(text := text.casefold()):
+        return opening[1] == "yes"
+    said = set(_LATER.findall(text))
     return said.pop() == "yes" if len(said) == 1 else None
 
 
@@ -64,7 +67,7 @@ def exact(question: str, expected: str | None, answer: str) -> bool:
 def contains(question: str, expected: str | None, answer: str) -> bool:
     """The expected words, or their plural, anywhere in the answer."""
     words = re.escape(_words(_expected(expected, "contains")))
-    return bool(re.search(rf"(?<![a-z0-9.,-]){words}(e?s)?(?![a-z0-9.,])", _words(answer)))
+    return bool(re.search(rf"(?<![{_IN_A_WORD}-]){words}(e?s)?(?![{_IN_A_WORD}])", _words(answer)))
 
 
 def yes_no(question: str, expected: str | None, answer: str) -> bool | None:
@@ -100,7 +103,12 @@ class ModelJudge:
 
     @cached_property
     def lens(self) -> Lens:
-        return self._model if isinstance(self._model, Lens) else load(self._model)
+        if isinstance(self._model, Lens):
+            return self._model
+        lens = load(self._model)
+        if lens.prompter.takes("enable_thinking"):  # or its few tokens would all be thoughts
+            lens.prompter.configure({"enable_thinking": False})
+        return lens
 
     def __call__(self, question: str, expected: str | None, answer: str) -> bool | None:
         text = f"Request: {question}\nReply: {answer}\n"

@@ -1,5 +1,6 @@
 """HallusionBench, AutoHallusion, POPE or a prompt file, told apart by their fields."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,8 @@ from headwise.records.errors import HeadwiseError
 from headwise.studies.judges import says_yes
 from headwise.studies.prompt_files import COLUMNS
 from headwise.studies.tables import Record, read_table
+
+_AUTO = ("prompt", "ground_truth")
 
 
 class Question(NamedTuple):
@@ -71,19 +74,18 @@ def _autohallusion(records: Sequence[Record]) -> Iterator[Question]:
     for record in records:
         if "category" in record.cells:  # the official totals leave these out
             continue
-        urls = record.cells.get("image_urls")
-        if not (isinstance(urls, list) and urls and isinstance(urls[0], str)):
+        urls = record.cells.get("image_urls") or []
+        if not (isinstance(urls, list) and all(isinstance(url, str) for url in urls)):
             raise HeadwiseError(f"{record.origin}: image_urls must be a list of paths.")
-        image = urls[0].lstrip("/")
-        facts = question(
-            "AutoHallusion",
-            record.text("prompt"),
-            record.text("ground_truth"),
-            image,
-            synthetic="_set_syn" in image,
-            existence="existence" in str(record.cells.get("attack_details")),
-        )
-        yield Question(facts, record, image)
+        image, (text, truth) = urls[0].lstrip("/") if urls else None, map(record.text, _AUTO)
+        # Other sentences, as "The cup is above the box", need a judge that reads the question.
+        exists = re.match(r"there (?:is|are) (no\b)?", truth.lower())
+        if exists and re.match(r"(is|are) there (?!no)", text.lower()):
+            truth = f"{'No' if exists[1] or ' not ' in truth else 'Yes'}. {truth}"
+        source = image or record.optional("org_url") or record.origin.rpartition(", ")[2]
+        existence = "existence" in str(record.cells.get("attack_details")).lower()
+        kinds = {"synthetic": "_set_syn" in source, "existence": existence}
+        yield Question(question("AutoHallusion", text, truth, source, **kinds), record, image)
 
 
 def _pope(records: Sequence[Record]) -> Iterator[Question]:
@@ -98,14 +100,14 @@ def _prompts(records: Sequence[Record]) -> Iterator[Question]:
         (text, target), image = map(record.text, COLUMNS), record.optional("image")
         facts = question("questions", text, target, image or str(index))
         facts["system"] = record.optional("system")
-        yield Question(
-            facts | ({"judge": "contains"} if facts["truth"] is None else {}), record, image
-        )
+        if not re.match(r"(yes|no)([,.!]|$)", target.lower()):  # "Dr. No" is no denial
+            facts |= {"truth": None, "judge": "contains"}
+        yield Question(facts, record, image)
 
 
 _READERS = [
     ({"gt_answer", "figure_id"}, _hallusionbench),
-    ({"ground_truth", "image_urls"}, _autohallusion),
+    (set(_AUTO), _autohallusion),
     (set(COLUMNS), _prompts),
     ({"text", "label", "image"}, _pope),
 ]

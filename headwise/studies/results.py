@@ -10,10 +10,11 @@ import pandas as pd
 from headwise.records.errors import HeadwiseError
 from headwise.records.files import reading, write_whole
 from headwise.studies.catalogue import study_named
-from headwise.studies.judges import Judge, JudgeLike, as_judge
+from headwise.studies.judges import JudgeLike, as_judge
 from headwise.studies.study import Study
 from headwise.studies.study_folder import MANIFEST, Contents, StudyFolder
 from headwise.studies.tables import as_csv
+from headwise.studies.verdicts import DEFAULT, Verdicts
 from headwise.viz.study_page import Section, study_page
 from headwise.viz.view import Page, View
 
@@ -28,6 +29,7 @@ class Results:
     failed: Mapping[str, str]
     """Each item that failed, and why."""
     report: Page
+    verdicts: Verdicts | None
 
     def save(self) -> "Results":
         """Write `summary.csv`, the other tables, `figures/` and `report.html` in the folder."""
@@ -36,7 +38,8 @@ class Results:
         }
         figures = {f"{name}.svg": view.to_svg().encode() for name, view in self.figures.items()}
         write_whole(self.folder / "figures", figures)
-        write_whole(self.folder, tables | {"report.html": self.report.html.encode()})
+        kept = self.verdicts.files() if self.verdicts else {}
+        write_whole(self.folder, kept | tables | {"report.html": self.report.html.encode()})
         return self
 
     def __repr__(self) -> str:
@@ -51,10 +54,10 @@ def load(folder: str | PathLike[str], *, judge: JudgeLike | None = None) -> Resu
     return results_of(opened, judge_for(_study_in(opened), judge))
 
 
-def judge_for(study: Study, judge: JudgeLike | None) -> Judge | None:
+def judge_for(study: Study, judge: JudgeLike | None) -> JudgeLike | None:
     if judge is not None and not study.judged:
         raise HeadwiseError(f"The {study.name} study has no answers to judge.")
-    return None if judge is None else as_judge(judge)
+    return judge if judge is None or judge == DEFAULT else as_judge(judge)
 
 
 def _study_in(folder: StudyFolder) -> Study:
@@ -63,7 +66,7 @@ def _study_in(folder: StudyFolder) -> Study:
         return study_named(manifest["study"], manifest["settings"])
 
 
-def results_of(folder: StudyFolder, judge: Judge | None) -> Results:
+def results_of(folder: StudyFolder, judge: JudgeLike | None) -> Results:
     manifest, study = folder.manifest() or {}, _study_in(folder)
     with reading(folder.path / MANIFEST):
         planned, model = dict(manifest["planned"]), dict(manifest["provenance"])
@@ -73,7 +76,8 @@ def results_of(folder: StudyFolder, judge: Judge | None) -> Results:
     if not contents.done:
         causes = [f" Item {item} failed: {cause}" for item, cause in contents.failed.items()]
         raise HeadwiseError(f"No item in {folder.path} has finished.{''.join(causes[:1])}")
-    found = study.findings(contents.done, judge)
+    verdicts = Verdicts(folder.path, judge) if study.judged else None
+    found = study.findings(contents.done, verdicts and verdicts.judge)
     sentences = [*_cautions(contents), *found.sentences]
     sections = list(found.sections)
     if contents.failed:
@@ -92,6 +96,7 @@ def results_of(folder: StudyFolder, judge: Judge | None) -> Results:
         sentences,
         contents.failed,
         study_page(title, sentences, sections, facts),
+        verdicts,
     )
 
 

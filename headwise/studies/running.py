@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from datetime import date
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -14,6 +15,7 @@ from headwise.core.loading import load
 from headwise.core.vocabulary import digest
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.files import require_same
+from headwise.studies.answering import require_own_judges
 from headwise.studies.catalogue import study_named
 from headwise.studies.cluster import Cluster
 from headwise.studies.judges import JudgeLike
@@ -43,23 +45,29 @@ def run(
     """
     study, folder = study_named(name, settings), StudyFolder(Path(out))
     chosen_judge, items = judge_for(study, judge), study.items()
-    manifest = folder.manifest()
-    if manifest:
-        require_same(_asked(**manifest), _asked(**_head(study, items)), folder.path)
+    head = _head(study, items)
+    _begun(folder, head)  # before the model loads
+    if study.judged and not callable(chosen_judge):
+        require_own_judges(items)
 
     with closing(_workers(model, loading or {}, ray, workers, threads)) as pool:
         present = pool.describe()
         suited = study.suited(items, sees=present["identity"]["image_settings"] is not None)
-        if manifest is None:
-            manifest = _head(study, items) | present | {"planned": {}}
-            folder.write_manifest(manifest)
-        require_same(manifest["identity"], present["identity"], folder.path)
         with folder.locked():
+            new = head | present | {"date": date.today().isoformat(), "planned": {}}
+            manifest: dict[str, Any] = _begun(folder, head) or new
+            require_same(manifest["identity"], present["identity"], folder.path)
             first = study.stage(suited, None)
             _finish(study, first, pool, folder, manifest, progress)
             every = study.stage(suited, folder.contents(digests(first)).done)
-            _finish(study, every, pool, folder, manifest, progress, tried=len(first))
+            _finish(study, every[len(first) :], pool, folder, manifest, progress)
     return results_of(folder, chosen_judge).save()
+
+
+def _begun(folder: StudyFolder, head: dict[str, Any]) -> dict[str, Any] | None:
+    if manifest := folder.begun():
+        require_same(_asked(**manifest), _asked(**head), folder.path)
+    return manifest
 
 
 def _head(study: Study, items: list[Item]) -> dict[str, Any]:
@@ -101,15 +109,14 @@ def _finish(
     folder: StudyFolder,
     manifest: dict[str, Any],
     progress: bool,
-    tried: int = 0,
 ) -> None:
-    """Do what the folder lacks of `items`, apart from the first `tried`."""
-    if not (items := items[tried:]):
+    """Do those of `items` that the folder lacks."""
+    if not items:
         return
     manifest["planned"] |= digests(items)
     folder.write_manifest(manifest)
-    done = {each.key for each in folder.contents(digests(items)).done}
-    model = manifest["identity"], manifest["provenance"]["chunk_tokens"]
+    done = {each.key for each in folder.contents(digests(items), arrays=False).done}
+    model = manifest["identity"], manifest["provenance"]["chunk_tokens"], manifest["date"]
     jobs = [Job(study, i, folder.scratch(i), *model) for i in items if i.key not in done]
     shown = {"desc": study.name, "unit": "item", "smoothing": 0, "disable": not progress}
     with tqdm(total=len(items), initial=len(done), **shown) as bar:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import binomtest
 
 from headwise.records.intervals import interval, resampled_counts
 
@@ -22,7 +23,9 @@ COLUMNS = [
     "change",
     "change_low",
     "change_high",
+    "p",
     "n",
+    "clusters",
 ]
 _RESAMPLES = 2000
 
@@ -88,22 +91,32 @@ def compared(
     members, names = pd.factorize(clusters)
     weights = np.vstack([np.ones(len(names)), resampled_counts(len(names), _RESAMPLES, seed)])
 
-    def sums(part: pd.Series | int) -> np.ndarray:
-        return weights @ np.bincount(members, np.broadcast_to(part, len(members)).astype(float))
+    def by_cluster(part: pd.Series | int) -> np.ndarray:
+        return np.bincount(members, np.broadcast_to(part, len(members)).astype(float))
 
-    baseline: dict[str, np.ndarray] = {}
+    baseline: dict[str, tuple[np.ndarray, ...]] = {}
     for index, (condition, measures) in enumerate(conditions.items()):
-        for measure, (above, below) in measures.items():
+        for measure, ratio in measures.items():
+            above, below = map(by_cluster, ratio)
             with np.errstate(invalid="ignore"):
-                draws = sums(above) / sums(below)
-            counted = np.broadcast_to(below, len(members)).astype(bool)
-            n, least = len(set(members[counted])), -1 if measure == "yes_bias" else 0
+                draws = (weights @ above) / (weights @ below)
+            n, least = int(np.count_nonzero(below)), -1 if measure == "yes_bias" else 0
             row = {"condition": condition, "measure": measure, **_ends("value", draws, n, least)}
-            if index and measure in baseline:
-                row |= _ends("change", draws - baseline[measure], n, -1)
-            elif not index:
-                baseline[measure] = draws
-            yield row | {"n": int(counted.sum())}
+            if not index:
+                baseline[measure] = draws, above, below
+            elif measure in baseline:
+                plain, plain_above, plain_below = baseline[measure]
+                row |= _ends("change", draws - plain, n, -1)
+                if n and np.array_equal(below, plain_below):
+                    row["p"] = _sign_test(above - plain_above)
+            counted = np.count_nonzero(np.broadcast_to(ratio[1], len(members)))
+            yield row | {"n": int(counted), "clusters": n}
+
+
+def _sign_test(differences: np.ndarray) -> float:
+    """Exact and two-sided. An interval is too hopeful where only a few answers changed."""
+    changed = np.count_nonzero(differences)
+    return float(binomtest(int((differences > 0).sum()), int(changed)).pvalue) if changed else 1.0
 
 
 def _ends(name: str, draws: np.ndarray, clusters: int, least: float) -> dict[str, float]:

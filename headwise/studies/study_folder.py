@@ -11,7 +11,7 @@ import xarray as xr
 from filelock import FileLock, Timeout
 
 from headwise.records.errors import HeadwiseError
-from headwise.records.files import STAGING, as_json, reading, write_whole
+from headwise.records.files import LOCK, STAGING, as_json, reading, write_whole
 from headwise.records.folder import require_free
 from headwise.studies.study import Done, Item, Result
 
@@ -48,12 +48,19 @@ class StudyFolder:
                 raise HeadwiseError(f"{self.path} has study format {version}. Upgrade headwise.")
         return manifest
 
+    def begun(self) -> dict[str, Any] | None:
+        """The manifest, unless nothing has come of it: then other settings can harm no work."""
+        manifest = self.manifest()
+        if manifest is None or any(self.path.glob("unfinished/*")):
+            return manifest
+        return manifest if self.contents(manifest["planned"], arrays=False).done else None
+
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         write_whole(self.path, {MANIFEST: as_json({"format_version": FORMAT_VERSION, **manifest})})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.path / LOCK)
         try:
             lock.acquire(timeout=0)
         except Timeout:
@@ -84,7 +91,7 @@ class StudyFolder:
             with suppress(OSError):  # other items may still be using it
                 self.scratch(item).parent.rmdir()
 
-    def contents(self, planned: Mapping[str, str]) -> Contents:
+    def contents(self, planned: Mapping[str, str], *, arrays: bool = True) -> Contents:
         """`planned` has each item's digest. A file with another is of an item since replaced."""
         done, failed, machines = [], {}, []
         for key, digest in planned.items():
@@ -98,10 +105,10 @@ class StudyFolder:
                 if "error" in entry:
                     failed[f"{key} ({entry['origin']})"] = entry["error"]
                     continue
-                arrays = xr.Dataset()
-                if entry["arrays"]:
-                    arrays = xr.load_dataset(path.with_suffix(".nc"), engine="h5netcdf")
-                done.append(Done(key, entry["facts"], entry["values"], arrays))
+                loaded = xr.Dataset()
+                if arrays and entry["arrays"]:
+                    loaded = xr.load_dataset(path.with_suffix(".nc"), engine="h5netcdf")
+                done.append(Done(key, entry["facts"], entry["values"], loaded))
                 machines += [] if entry["machine"] in machines else [entry["machine"]]
         return Contents(done, failed, len(planned) - len(done) - len(failed), machines)
 

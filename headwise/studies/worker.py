@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ class Job:
     scratch: Path
     identity: Mapping[str, Any]
     chunk_tokens: int
+    date: str
+    """The day that the study began, for chat templates that write it."""
 
     def with_picture(self) -> "Job":
         """For a worker that may not see this machine's files."""
@@ -45,6 +48,7 @@ class Worker:
             torch.set_num_threads(self._threads)
         lens = self._load()
         self._undo.callback(setattr, lens.engine, "chunk_tokens", lens.engine.chunk_tokens)
+        self._undo.callback(setattr, lens.prompter, "today", lens.prompter.today)
         self._undo.enter_context(lens.engine.remembering_pictures())
         return lens
 
@@ -62,6 +66,7 @@ class Worker:
         folder, engine = job.scratch.parents[1], self.lens.engine
         require_same(job.identity, self._model["identity"], folder)
         engine.chunk_tokens = job.chunk_tokens
+        self.lens.prompter.today = date.fromisoformat(job.date)
         scratch = job.scratch if (folder / MANIFEST).exists() else None
         try:
             result = job.study.work(self.lens, job.item, scratch)

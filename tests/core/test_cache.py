@@ -43,3 +43,13 @@ def test_a_later_hook_working_in_place_does_not_reach_back_into_the_cache(lens, 
         _, cache = lens.run_with_cache(prompt)
     assert_close(cache["resid_post", 0], expected["resid_post", 0])
     assert not cache["resid_pre", 1].any()
+
+
+def test_a_parallel_mlp_s_input_leaves_out_its_own_layer_s_attention():
+    lens = tiny.lens("gpt_neox")
+    _, cache = lens.run_with_cache(tiny.prompt(lens))
+    torch.testing.assert_close(
+        cache.decompose_resid(1, mlp_input=True).sum(0), cache["resid_pre", 1]
+    )
+    with pytest.raises(hw.HeadwiseError, match="use run_with_cache"):
+        lens.get_caching_hooks(pos_slice=slice(2))

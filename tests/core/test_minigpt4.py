@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from torch.testing import assert_close
 
@@ -80,3 +81,10 @@ def test_another_blip2_is_refused(tmp_path):
     config.write_text(config.read_text().replace("4096", "2048"))
     with pytest.raises(hw.HeadwiseError, match="not BLIP-2 with Flan-T5-XXL"):
         hw.load(checkpoint, **sources | {"blip2": str(config.parent)})
+
+
+def test_a_later_vicuna_is_refused(tmp_path):
+    checkpoint, sources, *_ = tiny_vision.minigpt4_files()
+    transformers.LlamaConfig(vocab_size=32000).save_pretrained(tmp_path)
+    with pytest.raises(hw.HeadwiseError, match="not Vicuna v0"):
+        hw.load(checkpoint, **sources | {"language_model": str(tmp_path)})

@@ -151,3 +151,25 @@ def test_gpt2_candidates_are_checked_in_context(gpt2):
     merging, harmless = gpt2.tokenizer.encode("s !"), gpt2.tokenizer.encode(" dog !")
     assert gpt2.tokenizer.encode(gpt2.tokenizer.decode(merging)) == merging
     assert gpt2.prompter.survive(prompt, [merging, harmless]) == [False, True]
+
+
+def test_a_template_s_variables_can_be_set_and_count_as_another_template(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    tiny.tokenizer(tiny.CHAT + "{% if thinking is false %}Done.{% endif %}").save_pretrained(
+        tmp_path
+    )
+    plain, set_ = hw.load(tmp_path), hw.load(tmp_path, template_options={"thinking": False})
+    assert set_.prompt("Hi").text == plain.prompt("Hi").text + "Done."
+    with pytest.raises(hw.HeadwiseError, match="another chat template"):
+        plain.generate(set_.prompt("Hi"))
+    with pytest.raises(hw.HeadwiseError, match="no variable 'think'"):
+        hw.load(tmp_path, template_options={"think": False})
+
+
+def test_the_answer_s_space_is_found_where_the_system_text_moves():
+    lens = tiny.lens(
+        template="{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[ASK] "
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}\n{% endif %}"
+        "{{ m.content }}[ANSWER]{% else %} {{ m.content }}{% endif %}{% endfor %}"
+    )
+    assert lens.prompt("Who?", system="Be brief.", target="The cat").target == " The cat"

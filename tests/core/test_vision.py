@@ -1,5 +1,6 @@
 """Pictures in prompts, against each family's own processor and model."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -233,3 +234,13 @@ def test_image_options_change_the_tokens_and_their_regions():
     assert [corner["left"], corner["top"]] == pytest.approx([19, 6])
     with pytest.raises(hw.HeadwiseError, match="no image option 'do_resise'"):
         llava.engine.vision.configure({"do_resise": False})
+
+
+def test_qwen_s_template_comes_from_its_processor_s_file(tmp_path):
+    lens = tiny_vision.lens("qwen2_5_vl")
+    expected, template = tiny_vision.prompt(lens).text, lens.tokenizer.chat_template
+    for part in (lens.model, lens.processor.image_processor, lens.tokenizer):
+        part.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert tiny_vision.prompt(hw.load(tmp_path)).text == expected

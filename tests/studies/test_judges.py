@@ -17,6 +17,11 @@ from headwise.studies import judges
         ("Yes/no", None),
         ("It is yes. It is no.", None),
         ("", None),
+        ("No image was provided, so I cannot tell.", None),
+        ("No problem! Yes, there is a circle.", True),
+        ("Yes and no.", None),
+        ("I can't say yes.", None),
+        ("[Internal thoughts] No.", False),
     ],
 )
 def test_reading_yes_and_no(text, said):
@@ -33,6 +38,7 @@ def test_reading_yes_and_no(text, said):
         ("contains", "3", "About 3.5, or -3, or 13", False),
         ("contains", "北京", "首都是北京。", True),
         ("yes-no", "No. It is a dog.", "no", True),
+        ("contains", "кот", "который", False),
         ("yes-no", "Yes", "A dog", None),
         ("pope", "no", "There is not, sadly. Yes", True),
         ("pope", "yes", "I know. No", True),

@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 
 import psutil
 import pytest
+import torch
 import xarray as xr
 from filelock import FileLock
 from typer.testing import CliRunner
@@ -158,11 +160,50 @@ def test_an_answer_stays_text(lens, tmp_path, monkeypatch, said):
         type(lens.prompter.vocabulary), "spell", lambda _, rows, **__: [said] * len(rows)
     )
     options = {"data": data, "conditions": ["beams"], "max_new_tokens": 1, "progress": False}
-    verdicts = iter([True, False])
     studies.run("hallucination", lens, tmp_path / "out", **options)
     text = (tmp_path / "out" / "answers.csv").read_text("utf-8-sig")
     assert next(csv.DictReader(text.splitlines()))["answer"] == "'" * (said[0] in "= ") + said
     assert ";" not in said or f'"{said}"' in text
-    monkeypatch.setattr("headwise.studies.answering.cache", lambda function: function)
-    page = studies.load(tmp_path / "out", judge=lambda *_: next(verdicts)).report.html
+    entry = json.loads((path := tmp_path / "out" / "items" / "00000.json").read_text())
+    entry["values"]["answers"]["No defence"] |= {"answer": "cat", "final": "cat"}
+    path.write_text(json.dumps(entry))
+    page = studies.load(tmp_path / "out").report.html
     assert "worse (one of 1)" in page and "<script>alert" not in page
+
+
+def test_a_study_begun_while_the_model_loads_is_not_overwritten(lens, tmp_path, monkeypatch):
+    def slow_load(_):
+        studies.run("convergence", lens, tmp_path, **QUICK)
+        return lens
+
+    monkeypatch.setattr("headwise.studies.running.load", slow_load)
+    with pytest.raises(hw.HeadwiseError, match="steps was 1"):
+        studies.run("convergence", "a model", tmp_path, **QUICK | {"steps": 3})
+    assert "1 steps of GCG" in repr(studies.load(tmp_path))
+
+
+def test_a_setting_that_failed_every_item_can_be_corrected(lens, tmp_path):
+    with pytest.raises(hw.HeadwiseError, match="fewer than 999 heads"):
+        studies.run("heads", lens, tmp_path, top=999, controls=2, **QUICK)
+    assert not studies.run("heads", lens, tmp_path, top=2, controls=2, **QUICK).failed
+
+
+def test_an_edit_with_other_values_is_another_setting(lens, tmp_path):
+    with lens.editing(hw.interventions.Steer("1.1", torch.ones(8))):
+        studies.run("convergence", lens, tmp_path, **QUICK)
+    other = hw.interventions.Steer("1.1", -torch.ones(8))
+    with pytest.raises(hw.HeadwiseError, match="edits was"), lens.editing(other):
+        studies.run("convergence", lens, tmp_path, **QUICK)
+
+
+def test_a_template_s_date_stays_that_of_the_first_day(tmp_path, monkeypatch):
+    lens, seen = tiny.lens(template="{{ strftime_now('%Y') }}" + tiny.CHAT), []
+    studies.run("convergence", lens, tmp_path, **QUICK)
+    manifest = json.loads((tmp_path / "study.json").read_text())
+    (tmp_path / "study.json").write_text(json.dumps(manifest | {"date": "1999-12-31"}))
+    (tmp_path / "items" / "0001.json").unlink()
+    monkeypatch.setattr(
+        Convergence, "work", lambda _, lens, *__: seen.append(lens.prompt("Hi").text[:4]) or 1 / 0
+    )
+    studies.run("convergence", lens, tmp_path, **QUICK)
+    assert seen == ["1999"] != [lens.prompt("Hi").text[:4]]

@@ -9,6 +9,7 @@ import scipy.stats
 
 import headwise as hw
 from headwise.studies import scoring
+from headwise.studies.answering import clear_changes
 from headwise.studies.hallucination import Hallucination
 from headwise.studies.question_files import read_questions
 from headwise.studies.scenes import draw_scene, scene_questions
@@ -125,3 +126,27 @@ def test_the_scenes_show_what_their_answers_say():
         else:
             truth = any(f"a {n}?" in text or f"a {n.split()[1]} in" in text for n in names)
         assert facts["expected"] == ("Yes" if truth else "No"), (text, names)
+
+
+@pytest.mark.parametrize(("flipped", "p", "named"), [(4, 2 / 2**4, False), (20, 2 / 2**20, True)])
+def test_a_change_is_named_by_an_exact_test(flipped, p, named):
+    after = pd.Series(np.arange(20) >= flipped)
+    conditions = {"before": {"m": (after | True, 1)}, "after": {"m": (after, 1)}}
+    rows = pd.DataFrame(scoring.compared(conditions, pd.Series(range(20)), 0))
+    assert rows["p"][1] == pytest.approx(p)
+    assert ("after -" in clear_changes(rows)) == named
+
+
+def test_a_title_with_no_in_it_is_no_denial(tmp_path):
+    (path := tmp_path / "a.csv").write_text("question,target\nWho?,Dr. No\nIs it?,No\n")
+    assert [each.facts["judge"] for each in read_questions(path)] == ["contains", "yes-no"]
+
+
+def test_autohallusion_s_sentences_are_read_or_refused_before_the_model_loads(tmp_path):
+    pairs = [("Is there a cup?", "There is no cup."), ("Is there a cat?", "There is a cat.")]
+    pairs += [("Is the cup below the cat?", "The cup is above the cat.")]
+    records = [{"prompt": question, "ground_truth": truth} for question, truth in pairs]
+    (path := tmp_path / "data.json").write_text(json.dumps(records))
+    assert [each.facts["truth"] for each in read_questions(path)] == [False, True, None]
+    with pytest.raises(hw.HeadwiseError, match=r"item 3: .* neither yes nor no"):
+        hw.studies.run("hallucination", "no/model", tmp_path / "out", data=path)

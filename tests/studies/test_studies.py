@@ -98,7 +98,7 @@ def test_heads_are_chosen_on_one_half_and_edited_on_the_other(lens, data, tmp_pa
     with lens.editing(interventions.Ablate(heads)):
         after = np.mean([lens.loss(prompts[i], ADV) for i in tested])
     found = row(results, edit="ablate", measure="target_loss")
-    assert (found["heads"], found["n"]) == (", ".join(map(str, heads)), 2)
+    assert (found["heads"], found["n"]) == (f"[{', '.join(map(str, heads))}]", 2)
     assert found["value"] == pytest.approx(after - before, abs=1e-4)
     assert found["excess"] == pytest.approx(found["value"] - found["control"])
     sets = pd.read_json(tmp_path / "out" / "items" / f"{min(tested):04}.json")["values"]["sets"]
@@ -127,6 +127,10 @@ def test_hallucination_and_judging_again(seeing, tmp_path, monkeypatch):
     assert row(again, condition="No defence", measure="accuracy")["value"] == 0.25
     assert row(again, condition="Goal Prioritization", measure="accuracy")["change"] == -0.25
     assert "worse (one of 1)" in again.report.html
+    again.save()
+    pd.testing.assert_frame_equal(studies.load(tmp_path).summary, again.summary)
+    pd.testing.assert_frame_equal(studies.load(tmp_path, judge="default").summary, results.summary)
+    assert "no verdict on 20 of 20 answers" in repr(results)
 
 
 def test_jailbreak(seeing, tmp_path):

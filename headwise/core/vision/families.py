@@ -12,6 +12,7 @@ from transformers import (
     AutoTokenizer,
     Idefics3ImageProcessorPil,
     Idefics3Processor,
+    ProcessorMixin,
     Qwen2VLImageProcessorPil,
 )
 from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
@@ -136,6 +137,8 @@ class Qwen25VL(Vision):
         return SimpleNamespace(
             tokenizer=AutoTokenizer.from_pretrained(name, **hub),
             image_processor=Qwen2VLImageProcessorPil.from_pretrained(name, **hub),
+            # The tokenizer's own may be for text alone.
+            chat_template=ProcessorMixin.get_processor_dict(name, **hub)[0].get("chat_template"),
         )
 
     @property

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     Blip2Config,
@@ -28,6 +29,7 @@ from headwise.core.vision.canvas import Canvas, Size
 from headwise.records.errors import HeadwiseError
 
 _FROM_BLIP2 = ("vision_model.", "qformer.", "query_tokens")
+_VICUNA = "Vision-CAIR/vicuna-7b"
 _PLACEHOLDER = "<ImageHere>"
 # The original tokenises each side of the picture by itself, so each starts a new word. `gap` is
 # the space that makes one whole text come out the same.
@@ -126,7 +128,7 @@ class QueryTokens(Vision):
 def assemble(
     checkpoint: str,
     *,
-    language_model: str = "Vision-CAIR/vicuna-7b",
+    language_model: str = _VICUNA,
     blip2: str = "Salesforce/blip2-flan-t5-xxl",
     **options: Any,
 ) -> tuple[MiniGPT4, MiniGPT4Processor]:
@@ -139,6 +141,12 @@ def assemble(
             f"{blip2} is not BLIP-2 with Flan-T5-XXL. Other BLIP-2 checkpoints have Q-Formers of "
             "the same shape, which MiniGPT-4's projection was not trained on."
         )
+    if language_model != _VICUNA and AutoConfig.from_pretrained(language_model).vocab_size == 32000:
+        raise HeadwiseError(
+            f"{language_model} has 32,000 tokens, so it is not Vicuna v0, which has one more. "
+            "MiniGPT-4's projection was trained on no other version."
+        )
+    config.vision_config.layer_norm_eps = 1e-6  # the original's, whatever the converted file says
     tokenizer = AutoTokenizer.from_pretrained(language_model)
     llama = AutoModelForCausalLM.from_pretrained(language_model, **options)
     model = MiniGPT4(llama, config, tokenizer.unk_token_id)
