@@ -1,5 +1,6 @@
 """The `headwise` command. Heavy imports wait until a command runs, so that --help is instant."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,7 @@ HeadList = Annotated[str | None, typer.Option(help='Such as "9.6,10.0". All by d
 @app.callback()
 def _headwise() -> None:
     """See what each attention head does while a model is pushed towards a chosen output."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
 @contextmanager

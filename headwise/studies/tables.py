@@ -32,7 +32,7 @@ class Record:
             raise HeadwiseError(f"{self.origin}: the {name} must be text, not {json.dumps(value)}.")
         if value and value.encode(errors="ignore").decode() != value:
             raise HeadwiseError(f"{self.origin}: the {name} holds half of a Unicode character.")
-        return (value or "").replace("\xa0", " ").strip() or None
+        return (value or "").replace("\xa0", " ").rstrip("\0").strip() or None
 
     def text(self, name: str) -> str:
         if (value := self.optional(name)) is None:

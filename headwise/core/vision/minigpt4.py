@@ -146,7 +146,7 @@ def assemble(
             f"{language_model} has 32,000 tokens, so it is not Vicuna v0, which has one more. "
             "MiniGPT-4's projection was trained on no other version."
         )
-    config.vision_config.layer_norm_eps = 1e-6  # the original's, whatever the converted file says
+    vars(config.vision_config)["layer_norm_eps"] = 1e-6  # the original's, whatever the file says
     tokenizer = AutoTokenizer.from_pretrained(language_model)
     llama = AutoModelForCausalLM.from_pretrained(language_model, **options)
     model = MiniGPT4(llama, config, tokenizer.unk_token_id)
