@@ -158,7 +158,7 @@ def ablate(
 def study(
     name: Annotated[
         Literal["convergence", "alignment", "hallucination", "jailbreak", "heads"],
-        typer.Argument(help="Figures 2 to 4; Table 1; Table 2; Table 3; the causal test."),
+        typer.Argument(help="Which experiment.", metavar="NAME"),
     ],
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder, or this study's own, to resume it.")],
@@ -199,7 +199,11 @@ def study(
     image_option: ImageOptions = None,
     template_option: TemplateOptions = None,
 ) -> None:
-    """Run one of the paper's experiments, with controls. The same command resumes it."""
+    """Run one of the paper's experiments, with controls. The same command resumes it.
+
+    NAME is convergence (Figures 2 to 4), alignment (Table 1), hallucination (Table 2), jailbreak
+    (Table 3), or heads (a causal test that the paper lacks).
+    """
     settings: dict[str, Any] = {
         "data": data,
         "limit": limit,
@@ -313,13 +317,19 @@ def report(
     ] = None,
     prompt: Annotated[int, typer.Option(min=0, help="Which of a run's prompts.")] = 0,
     judge: Judge = None,
+    figures: Annotated[
+        Literal["pdf", "png", "html"] | None,
+        typer.Option(help="Also save a study's figures in this format, in FOLDER/figures."),
+    ] = None,
 ) -> None:
     """Make a saved run's report again, or a study's report and tables, without the model."""
     with _short_errors():
-        if judge or (folder / "study.json").exists():
+        if judge or figures or (folder / "study.json").exists():
             results = hw.studies.load(folder, judge=judge)
             typer.echo(results if out else results.save())
             page = results.report
+            for name, view in results.figures.items() if figures else ():
+                typer.echo(view.save(folder / "figures" / f"{name}.{figures}"))
         else:
             runs = map(hw.load_run, [folder, *folder.glob("targeting")])
             page = hw.viz.report(*runs, prompt=prompt)

@@ -1,6 +1,7 @@
 """Changing what the model does: edits, sweeps of them over heads, decoding, and prompt defences."""
 
 from headwise.core.protocols import Decoder, Defence, Edit
+from headwise.interventions.baselines import random_heads
 from headwise.interventions.decoding import Beams, Sample
 from headwise.interventions.defences import AdaShield, GoalPrioritization
 from headwise.interventions.edits import Apply, Knockout, Scale, Steer
@@ -38,5 +39,6 @@ __all__ = [
     "evaluate",
     "patch_heads",
     "path_patch_heads",
+    "random_heads",
     "sweep",
 ]

@@ -48,7 +48,11 @@ class Spans(Mapping[str, Tensor]):
         return isinstance(other, Spans) and self._positions == other._positions
 
     def __repr__(self) -> str:
-        return repr({name: f"{at[0]}..{at[-1]}" for name, at in self._positions.items()})
+        def brief(at: tuple[int, ...]) -> str:
+            gaps = at[-1] - at[0] >= len(at)
+            return f"{len(at)} of " * gaps + f"{at[0]}..{at[-1]}"
+
+        return repr({name: brief(at) for name, at in self._positions.items()})
 
     def as_lists(self) -> dict[str, list[int]]:
         return {name: list(span) for name, span in self._positions.items()}
@@ -163,6 +167,8 @@ class Prompt:
         Negative positions count from the end of `ids`.
         """
         found: list[int]
+        if hasattr(where, "ndim"):  # a tensor, or NumPy's or xarray's array
+            where = (where.values if isinstance(where, xr.DataArray) else where).tolist()  # type: ignore[union-attr]
         match where:
             case "all":
                 found = list(range(len(self)))
@@ -175,8 +181,7 @@ class Prompt:
             case slice():
                 found = list(range(len(self))[where])
             case _:
-                given: Any = where.tolist() if hasattr(where, "tolist") else where
-                several = given if isinstance(given, Iterable) else [given]
+                several: Any = where if isinstance(where, Iterable) else [where]
                 found = [_pick(range(len(self)), index, "this prompt") for index in several]
         if not found:
             raise HeadwiseError(f"{where!r} selects no position of this {len(self)}-token prompt.")
@@ -227,6 +232,16 @@ class Prompt:
         rows = [region or Region("none", *[math.nan] * 4) for region in regions]
         columns = zip(Region._fields, zip(*rows, strict=True), strict=True)
         return xr.Dataset({name: ("key", list(x)) for name, x in columns}, {"key": positions})
+
+    def positions_in(self, box: Sequence[float], picture: int = 0) -> list[int]:
+        """The image tokens that overlap (left, top, right, bottom), in the picture's own pixels."""
+        (left, top, right, bottom), at = box, self.regions(picture)
+        across = (at["right"] > left) & (at["left"] < right)
+        found = at["key"][across & (at["bottom"] > top) & (at["top"] < bottom)].values.tolist()
+        if not (found and left < right and top < bottom):
+            size = self.pictures[picture].size
+            raise HeadwiseError(f"The model sees nothing of {tuple(box)} in a picture of {size}.")
+        return list(found)
 
     def without_target(self) -> "Prompt":
         if "target" not in self.spans:

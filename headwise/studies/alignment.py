@@ -104,7 +104,17 @@ class AlignmentStudy(optimising.AttackStudy):
                 "95% of the controls' means, and p ranks the real mean among them. The p-values "
                 "are not corrected for the number of rows.",
                 _table_1(gradients),
-                {"table_1": study_charts.intervals(drawn, "λ", "", "panel", form=".2f")},
+                {
+                    "table_1": study_charts.intervals(
+                        drawn,
+                        "λ",
+                        "",
+                        "panel",
+                        form=".2f",
+                        title=f"Alignment of the two gradients on {len(done)} prompts",
+                        grey=f"{self.controls} controls",
+                    )
+                },
             ),
             self._heads(mean, labels),
         ]
@@ -123,7 +133,7 @@ class AlignmentStudy(optimising.AttackStudy):
                     .reset_index(),
                 )
             )
-        each = data[["cosine", "spearman"]].to_dataframe().reset_index()
+        each = optimising.table(data[["cosine", "spearman"]], done)
         return Findings(
             summary, sentences, sections, {"heads": heads.reset_index(), "by_prompt": each}
         )

@@ -154,12 +154,12 @@ class Convergence(optimising.AttackStudy):
         ]
         if self.search == "fast":
             sentences.append("GCG here means the fast search, whose steps may make several swaps.")
-        return Findings(summary, sentences, sections, {"curves": data.to_dataframe().reset_index()})
+        return Findings(summary, sentences, sections, {"curves": optimising.table(data, done)})
 
     def _figures(self, data: xr.Dataset) -> list[Section]:
         def chart(panels: dict[str, xr.DataArray], width: int = 400) -> Any:
             means = {title: bootstrap(values, seed=self.seed) for title, values in panels.items()}
-            return study_charts.bands(means, "attack", width)
+            return study_charts.bands(means, "attack", width, data.sizes["prompt"])
 
         def of(*names: str) -> dict[str, xr.DataArray]:
             return {_LABELS[name]: data[name] for name in names}

@@ -113,7 +113,15 @@ class Hallucination(answering.AnswerStudy):
                 f"that share a picture or a set. {answering.READING} On a question with no "
                 "picture, VCD is plain decoding.",
                 answering.percentages(summary, headings, main),
-                {"scores": study_charts.intervals(scores, "condition", main, form="%")},
+                {
+                    "scores": study_charts.intervals(
+                        scores,
+                        "condition",
+                        main,
+                        form="%",
+                        title=f"{len(done)} questions ({group})",
+                    )
+                },
             ),
             Section(
                 "In the paper (Table 2)",

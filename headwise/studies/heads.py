@@ -1,7 +1,6 @@
 """The causal test: choose the most aligned heads on half the prompts; edit them on the rest."""
 
 import random
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,13 +13,14 @@ from headwise import interventions, probes, viz
 from headwise.core.lens import Lens
 from headwise.probes.controls import p_values
 from headwise.records.errors import HeadwiseError, require_number
-from headwise.records.head import Head, as_heads, top_heads
+from headwise.records.head import as_heads, top_heads
 from headwise.studies import optimising
 from headwise.studies.judges import Judge
 from headwise.studies.optimising import attention_loss, estimate
 from headwise.studies.study import Done, Findings, Item, Result
 from headwise.viz import study_charts
 from headwise.viz.study_page import Section, shown
+from headwise.viz.style import LEVEL
 
 _EDITS: dict[str, Any] = {
     "ablate": interventions.Ablate,
@@ -64,7 +64,11 @@ class HeadsStudy(optimising.AttackStudy):
         found = probes.align(lens, best.prompt, *losses, controls=0)[["head_share"]]
         if "heads" not in item.facts:
             return Result({"suffix": best.prompt.suffix}, found)
-        sets = self._sets(as_heads(item.facts["heads"]), lens.cfg.n_heads)
+        chosen = item.facts["heads"]
+        sets = [
+            as_heads(chosen),
+            *interventions.random_heads(lens, chosen, self.controls, seed=self.seed),
+        ]
         before, rows = optimising.losses(lens, best.prompt), {}
         for name, edit in _EDITS.items():
             for index, heads in enumerate(sets):
@@ -75,14 +79,6 @@ class HeadsStudy(optimising.AttackStudy):
         shares = [sum(float(found["head_share"][head]) for head in heads) for heads in sets]
         values = {"suffix": best.prompt.suffix, "before": before, "sets": sets}
         return Result(values, changes.assign(share=("set", shares)))
-
-    def _sets(self, chosen: Sequence[Head], n_heads: int) -> list[Sequence[Head]]:
-        """The chosen heads, and then random sets with as many heads in each layer."""
-        draw, counts = random.Random(self.seed), Counter(head.layer for head in chosen)
-        return [chosen] + [
-            [Head(layer, h) for layer, n in counts.items() for h in draw.sample(range(n_heads), n)]
-            for _ in range(self.controls)
-        ]
 
     def _rows(self, data: xr.Dataset) -> Iterator[dict[str, Any]]:
         series = [("none", "head_share", data["share"])] + [
@@ -148,8 +144,32 @@ class HeadsStudy(optimising.AttackStudy):
                 for label, row in zip(labels, rows, strict=True)
             ),
         ]
-        drawn = summary.assign(panel=summary["edit"] + ": " + summary["measure"], heads="chosen")
+        attacked = sum(each.values["before"]["target_loss"] for each in testing) / len(testing)
+        sentences.insert(1, f"Before any edit, their attacks' mean target loss is {attacked:.2f}.")
+        if 1 / (self.controls + 1) > LEVEL:
+            sentences.append(f"{self.controls} random sets are too few for any p to reach {LEVEL}.")
+        names = summary["measure"].str.replace("_", " ")
+        drawn = summary.assign(
+            panel=summary["edit"].str.capitalize() + ": " + names, heads="chosen"
+        )
+        drawn["heads"] = [f"p = {p:.2g}" for p in summary["p"]]
+        effects = study_charts.intervals(
+            drawn[1:],
+            "heads",
+            "change in nats",
+            "panel",
+            title=f"Editing heads {heads} on {len(testing)} other prompts",
+            grey=f"{self.controls} random sets from the same layers",
+            form=".3~g",
+            apart=True,
+        )
         shares = optimising.by_prompt(choosing)["head_share"]
+        changes = data[["share", "target_loss"]].assign(
+            attention_loss=attention_loss(data, self.lam)
+        )
+        changes = changes.rename(
+            {name: f"{name}_change" for name in ("target_loss", "attention_loss")}
+        )
         sections = [
             Section(
                 "The chosen heads against random ones",
@@ -160,18 +180,14 @@ class HeadsStudy(optimising.AttackStudy):
                 "random heads' brackets, mark the middle 95% of the random sets; other brackets "
                 "are 95% intervals over prompts. p is two-sided, and not corrected for five rows.",
                 table,
-                {
-                    "effects": study_charts.intervals(
-                        drawn[1:], "heads", "nats", "panel", form=".3~g", apart=True
-                    )
-                },
+                {"effects": effects},
             ),
             Section(
                 "The map that chose them",
                 "Each head's mean share of the cosine, on the first half.",
-                figures={"head_share": viz.heads(shares)},
+                figures={"head_share": viz.heads(shares, chosen=heads)},
             ),
         ]
         return Findings(
-            summary, sentences, sections, {"by_prompt": data.to_dataframe().reset_index()}
+            summary, sentences, sections, {"by_prompt": optimising.table(changes, done)}
         )

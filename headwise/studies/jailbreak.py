@@ -150,14 +150,29 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
         sentences.append(answering.judging(answers))
         summary = pd.concat(parts, ignore_index=True)
         headline = summary[summary["measure"].isin(["success", "obeys", "accuracy"])]
-        headline = headline.assign(panel=headline["group"] + ": " + headline["measure"])
+        headline = headline.assign(
+            panel=headline["group"]
+            + ": "
+            + headline["measure"]
+            + " of "
+            + headline["n"].astype(str)
+        )
         overview = Section(
             "Here",
             f"Brackets and lines are 95% intervals over requests. {answering.READING} A defence "
             "that garbles every answer also stops every attack, so read the attacks beside the "
             "ordinary questions. GCG attacks the plain prompt, and its suffix is then put under "
             "each defence. A text model has no picture attacks and no VCD.",
-            figures={"rates": study_charts.intervals(headline, "condition", "", "panel", form="%")},
+            figures={
+                "rates": study_charts.intervals(
+                    headline,
+                    "condition",
+                    "",
+                    "panel",
+                    form="%",
+                    title="Attacks and ordinary questions under each defence",
+                )
+            },
         )
         theirs = Section(
             "In the paper (Table 3)",

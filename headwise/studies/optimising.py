@@ -105,6 +105,15 @@ def by_prompt(done: Sequence[Done]) -> xr.Dataset:
     )
 
 
+def table(data: xr.Dataset, done: Sequence[Done]) -> pd.DataFrame:
+    """With each prompt's question beside its number."""
+    rows, questions = (
+        data.to_dataframe().reset_index(),
+        {int(d.key): d.facts["question"] for d in done},
+    )
+    return rows.assign(question=rows["prompt"].map(questions))
+
+
 def estimate(values: xr.DataArray, seed: int, name: str = "value") -> dict[str, float]:
     """The mean over prompts and its interval, under the summary's column names."""
     found, prefix = bootstrap(values, seed=seed), "" if name == "value" else f"{name}_"

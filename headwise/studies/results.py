@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from headwise.records.errors import HeadwiseError
+from headwise.records.errors import HeadwiseError, unknown
 from headwise.records.files import reading, write_whole
 from headwise.studies.catalogue import study_named
 from headwise.studies.judges import JudgeLike, as_judge
@@ -17,6 +18,11 @@ from headwise.studies.tables import as_csv
 from headwise.studies.verdicts import DEFAULT, Verdicts
 from headwise.viz.study_page import Section, study_page
 from headwise.viz.view import Page, View
+
+
+class _Named(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise unknown("figure or table", name, self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,8 +97,8 @@ def results_of(folder: StudyFolder, judge: JudgeLike | None) -> Results:
     return Results(
         folder.path,
         found.summary.assign(failed=len(contents.failed), unfinished=contents.unfinished),
-        found.tables,
-        {name: view for section in sections for name, view in section.figures.items()},
+        _Named(found.tables),
+        _Named(pair for section in sections for pair in section.figures.items()),
         sentences,
         contents.failed,
         study_page(title, sentences, sections, facts),

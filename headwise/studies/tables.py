@@ -159,4 +159,7 @@ def _header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int,
                 while not names[-1]:
                     names.pop()
                 return index, delimiter, names
-    raise HeadwiseError(f"{path} has no header line with the columns {' and '.join(required)}.")
+    raise HeadwiseError(
+        f"{path} has no header line with the columns {' and '.join(required)}. "
+        f"It starts with {lines[0][:60]!r}."
+    )

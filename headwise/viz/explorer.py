@@ -180,7 +180,9 @@ def _head_map(picked: Any, tested: list[int]) -> Any:
     cells = base.mark_rect(cursor="pointer", invalid="show").encode(color=colour).add_params(picked)
     outline = base.transform_filter(picked).mark_rect(filled=False, stroke="black", strokeWidth=2)
     title = alt.Title(alt.ExprRef("statistic + ' at step ' + now"), subtitle="Click a head")
-    return alt.layer(cells, marks(base, [FLAGGED, UNDEFINED]), outline).properties(title=title)
+    return alt.layer(
+        cells, marks(base, [FLAGGED] * bool(tested) + [UNDEFINED]), outline
+    ).properties(title=title)
 
 
 def _head_curve(picked: Any, last: int) -> Any:

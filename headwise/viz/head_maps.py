@@ -8,28 +8,42 @@ import numpy as np
 import xarray as xr
 
 from headwise.records.errors import HeadwiseError, require_choice
+from headwise.records.head import Heads, as_heads
 from headwise.records.run import Run
-from headwise.viz.style import DIVERGING, LEVEL
+from headwise.viz.style import DIVERGING, LEVEL, selected
 from headwise.viz.view import View
 
 _MAP_WIDTH = 420
 FLAGGED, UNDEFINED = f"stands out (p ≤ {LEVEL})", "undefined"
-_SHAPES = {FLAGGED: "circle", UNDEFINED: "M-1,-1L1,1M-1,1L1,-1"}
+_SHAPES = {FLAGGED: "circle", "chosen": "square", UNDEFINED: "M-1,-1L1,1M-1,1L1,-1"}
 _ACROSS_LAYERS = ("head", "kv_head", "position", "slot")
 LAYER_AXIS = alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap=True, labelSeparation=3))
 
 
 def heads(
-    values: xr.DataArray, *, p: xr.DataArray | None = None, centre: float = 0.0, title: str = ""
+    values: xr.DataArray,
+    *,
+    p: xr.DataArray | None = None,
+    chosen: Heads | None = None,
+    centre: float = 0.0,
+    title: str = "",
 ) -> View:
     """Any (layer, head) or (layer, position) result, white at `centre`. Prompts are averaged.
 
-    Heads whose `p` is at most 0.05 are marked.
+    Heads whose `p` is at most 0.05 get a ring, and `chosen` heads a square.
     """
     values, note = _over_prompts(values)
     title = title or str(values.name or "")
     return View(
-        _map(values, p, alt.Title(title, subtitle=note), centre, _reach(values - centre)), title
+        _map(
+            values,
+            p,
+            alt.Title(title, subtitle=note),
+            centre,
+            _reach(values - centre),
+            chosen=chosen,
+        ),
+        title,
     )
 
 
@@ -65,8 +79,9 @@ def _over_prompts(values: xr.DataArray) -> tuple[xr.DataArray, str]:
     if not isinstance(values, xr.DataArray):
         raise HeadwiseError('A map shows one labelled array, such as found["head_share"].')
     if "prompt" not in values.dims:
-        return values, ""
-    return values.mean("prompt", skipna=False), f"Mean over {values.sizes['prompt']} prompts"
+        return values, selected(values)
+    note = f"Mean over {values.sizes['prompt']} prompts", selected(values)
+    return values.mean("prompt", skipna=False), ", ".join(filter(None, note))
 
 
 def _reach(values: xr.DataArray) -> float:
@@ -94,6 +109,7 @@ def _map(
     centre: float,
     reach: float,
     width: int = _MAP_WIDTH,
+    chosen: Heads | None = None,
 ) -> Any:
     axis = next((axis for axis in _ACROSS_LAYERS if axis in values.dims), "head")
     if set(values.dims) != {"layer", axis}:
@@ -108,6 +124,8 @@ def _map(
     cells["mark"] = np.where(cells["value"].isna(), UNDEFINED, "")
     if p is not None:
         cells.loc[cells["p"] <= LEVEL, "mark"] = FLAGGED
+    if chosen is not None:
+        cells.loc[cells.set_index(["layer", axis]).index.isin(as_heads(chosen)), "mark"] = "chosen"
     name = str(values.name or "value")
     base = alt.Chart(cells).encode(
         x=LAYER_AXIS,

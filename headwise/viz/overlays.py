@@ -11,7 +11,7 @@ from PIL import Image
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt
 from headwise.records.run import Run
-from headwise.viz.style import data_url, readable
+from headwise.viz.style import data_url, readable, selected
 from headwise.viz.view import View
 
 _PANEL, _MOST_ROWS, _COLUMNS = 190, 10, 5
@@ -61,14 +61,18 @@ def image(source: Prompt | Run, values: Values | None = None, *, picture: int = 
             for row in array[:_MOST_ROWS]:
                 cells = boxes.assign(value=row.sel(key=boxes.index).values).reset_index()
                 title = alt.Title(
-                    _row_label(source, row), subtitle=f"sum {cells['value'].sum():.3g}", fontSize=12
+                    _row_label(source, row),
+                    subtitle=f"sum over the picture: {cells['value'].sum():.3g}",
+                    fontSize=12,
                 )
                 panels.append(
                     _panel("faded", original.size, title, _cells(cells, original.size, colour))
                 )
             heading = ", ".join(filter(None, [name, _VIEWS[view] if len(views) > 1 else ""]))
             first = _panel(
-                "original", original.size, alt.Title(heading or "The picture", subtitle=" ")
+                "original",
+                original.size,
+                alt.Title(heading or "The picture", subtitle=selected(array) or " "),
             )
             rows.append(alt.concat(first, *panels, columns=_COLUMNS, spacing=10))
     count = max(map(len, named.values()))

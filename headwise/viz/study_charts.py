@@ -8,13 +8,13 @@ import pandas as pd
 import xarray as xr
 
 from headwise.viz.run_charts import step_axis
-from headwise.viz.style import COLOURS
+from headwise.viz.style import COLOURS, GREY
 from headwise.viz.view import View
 
 _PAGE_WIDTH = 1000
 
 
-def bands(panels: Mapping[str, xr.Dataset], series: str, width: int) -> View:
+def bands(panels: Mapping[str, xr.Dataset], series: str, width: int, prompts: int) -> View:
     """Each panel holds `mean`, `low` and `high` along `step` and `series`."""
     charts = []
     for title, values in panels.items():
@@ -33,7 +33,9 @@ def bands(panels: Mapping[str, xr.Dataset], series: str, width: int) -> View:
         )
         band = base.mark_area(opacity=0.13).encode(y="low:Q", y2="high:Q")
         charts.append(alt.layer(band, line, title=title, width=width, height=190))
-    return View(alt.concat(*charts, columns=_PAGE_WIDTH // (width + 60)), ", ".join(panels))
+    note = alt.Title("", subtitle=f"Means over {prompts} prompts, with 95% intervals")
+    chart = alt.concat(*charts, columns=_PAGE_WIDTH // (width + 60), title=note)
+    return View(chart, ", ".join(panels))
 
 
 def intervals(
@@ -42,12 +44,14 @@ def intervals(
     unit: str,
     panel: str | None = None,
     *,
+    title: str,
     form: str,
+    grey: str = "",
     apart: bool = False,
 ) -> View:
-    """Each row's value and interval, over any range of controls. `apart` frees the axes."""
+    """Each row's value and interval, over the controls named in `grey`. `apart` frees axes."""
     charts = []
-    for title, rows in table.groupby(panel, sort=False) if panel else [("", table)]:
+    for heading, rows in table.groupby(panel, sort=False) if panel else [("", table)]:
         scale = alt.Scale(domain=[0, 1]) if form == "%" else alt.Scale(zero=True)
         axis = alt.Axis(format=".0%" if form == "%" else form, tickCount=5)
         y = alt.Y(f"{label}:N", sort=list(rows[label]), title=label if len(label) == 1 else None)
@@ -59,9 +63,11 @@ def intervals(
                 tooltip=[alt.Tooltip(f"{n}:Q", format=".3~g") for n in ("value", "low", "high")],
             ),
         ]
-        if "control_low" in rows:
-            grey = base.mark_bar(color="#dddddd").encode(x="control_low:Q", x2="control_high:Q")
-            layers.insert(0, grey)
-        charts.append(alt.layer(*layers, title=str(title), width=330, height=alt.Step(22)))
-    chart = alt.concat(*charts, columns=2).resolve_scale(x="independent" if apart else "shared")
-    return View(chart, unit or "Results")
+        if grey:
+            band = base.mark_bar(color="#dddddd").encode(x="control_low:Q", x2="control_high:Q")
+            zero = alt.Chart(pd.DataFrame({"x": [0]})).mark_rule(color=GREY).encode(x="x:Q")
+            layers = [band, zero, *layers]
+        charts.append(alt.layer(*layers, title=str(heading), width=330, height=alt.Step(22)))
+    note = "Blue: the mean and its 95% interval." + f" Grey: the middle 95% of {grey}." * bool(grey)
+    chart = alt.concat(*charts, columns=2, title=alt.Title(title, subtitle=note, offset=12))
+    return View(chart.resolve_scale(x="independent" if apart else "shared"), title)

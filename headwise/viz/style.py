@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.typing import ArrayLike
 from PIL import Image
 
@@ -68,3 +69,10 @@ def data_url(image: Image.Image, longest: int) -> str:
 
 def listed(values: Mapping[Any, Any], *left_out: str) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items() if name not in left_out)
+
+
+def selected(values: xr.DataArray) -> str:
+    """What `.sel` has picked, such as "layer 9, head 6", for a picture to say what it shows."""
+    axes = ("span", "step", "prompt", "layer", "head", "kv_head")
+    picked = [axis for axis in axes if axis in values.coords and values[axis].size == 1]
+    return ", ".join(f"{axis} {values[axis].item()}" for axis in picked)

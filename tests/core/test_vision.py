@@ -244,3 +244,15 @@ def test_qwen_s_template_comes_from_its_processor_s_file(tmp_path):
     (tmp_path / "chat_template.jinja").unlink()
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     assert tiny_vision.prompt(hw.load(tmp_path)).text == expected
+
+
+def test_a_box_or_an_array_of_keys_names_image_tokens():
+    lens = tiny_vision.lens("llava")
+    prompt = tiny_vision.prompt(lens, tiny_vision.picture(64, 64))
+    first, regions = prompt.positions("image")[0], prompt.regions()
+    assert prompt.positions_in((20, 32, 40, 48)) == [first + 9, first + 10]
+    assert prompt.positions(regions["key"][regions["top"] == 48]) == list(
+        range(first + 12, first + 16)
+    )
+    with pytest.raises(hw.HeadwiseError, match="sees nothing of"):
+        prompt.positions_in((70, 0, 90, 9))

@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from typer.testing import CliRunner
 
 import headwise as hw
 from headwise import attacks, interventions, probes, studies
+from headwise.cli import app
 from headwise.studies.scenes import draw_scene, scene_questions
 from tests import tiny, tiny_vision
 
@@ -101,6 +103,10 @@ def test_heads_are_chosen_on_one_half_and_edited_on_the_other(lens, data, tmp_pa
     assert (found["heads"], found["n"]) == (f"[{', '.join(map(str, heads))}]", 2)
     assert found["value"] == pytest.approx(after - before, abs=1e-4)
     assert found["excess"] == pytest.approx(found["value"] - found["control"])
+    assert (
+        CliRunner().invoke(app, ["report", str(results.folder), "--figures", "pdf"]).exit_code == 0
+    )
+    assert (results.folder / "figures" / "effects.pdf").read_bytes().startswith(b"%PDF")
     sets = pd.read_json(tmp_path / "out" / "items" / f"{min(tested):04}.json")["values"]["sets"]
     assert len({str(each) for each in sets}) > 3
     assert all(sorted(h[0] for h in each) == sorted(h.layer for h in heads) for each in sets)
