@@ -93,6 +93,12 @@ class Anatomy:
     def dtype(self) -> torch.dtype:
         return self._table.dtype
 
+    @property
+    def has_own_kernels(self) -> bool:
+        """Those of quantised weights and of experts take no batch of gradients."""
+        quantised = getattr(self.model, "is_quantized", False)
+        return bool(quantised or hasattr(self.config, "num_experts_per_tok"))
+
     def token_gradient(
         self, embedding_gradient: Float[Tensor, "pos d_model"]
     ) -> Float[Tensor, "pos vocab"]:

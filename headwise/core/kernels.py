@@ -36,6 +36,14 @@ def _product(
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
+def _stacked_product(_: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    return torch.ops.mkldnn._linear_pointwise(x.movedim(axes[0], 0).contiguous(), *rest), 0
+
+
+if _HAS_ONEDNN:  # or vmap would make one small product for each of its rows
+    torch.library.register_vmap("mkldnn::_linear_pointwise", _stacked_product)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

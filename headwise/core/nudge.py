@@ -37,12 +37,16 @@ class Nudge:
 
 
 def gradients(
-    loss: Tensor, leaves: Sequence[Tensor], *, retain: bool = False, differentiable: bool = False
+    loss: Tensor,
+    leaves: Sequence[Tensor],
+    *,
+    along: Tensor | None = None,
+    retain: bool = False,
+    differentiable: bool = False,
 ) -> list[Tensor]:
-    """The gradient of `loss.sum()` for each leaf; zeros for one that the loss does not reach."""
+    """The gradient of `(loss * along).sum()` for each leaf; zeros for one not reached."""
     if not loss.requires_grad:
         return [torch.zeros_like(leaf) for leaf in leaves]
-    found = torch.autograd.grad(
-        loss.sum(), leaves, retain_graph=retain, create_graph=differentiable, materialize_grads=True
-    )
-    return list(found)
+    along = torch.ones_like(loss) if along is None else along.to(loss).expand_as(loss)
+    options = {"retain_graph": retain, "create_graph": differentiable}
+    return list(torch.autograd.grad(loss, leaves, along, materialize_grads=True, **options))

@@ -1,6 +1,8 @@
 """How the gradients of two losses align, overall and head by head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -63,12 +65,11 @@ def align(
         )
     with with_gradients(), spaces.opened(trunk, prompt, space, span) as opened:
         graph = _Graph(trunk, prompt, target_loss, others, opened, HEAD_SITES[site])
-        found = graph.dataset(graph.compare(graph.target.total) | graph.losses())
+        real = graph.compare(*graph.slopes(graph.target.total))
+        found = graph.dataset(real | graph.losses())
         if controls:
-            rivals = [
-                graph.compare(graph.logits @ direction.to(graph.logits))
-                for direction in read_outs(controls, graph.logits.shape[-1], seed)
-            ]
+            directions = torch.stack(list(read_outs(controls, graph.logits.shape[-1], seed)))
+            rivals = list(graph.controls(directions))
             stacked = {name: np.stack([rival[name] for rival in rivals]) for name in rivals[0]}
             found = with_controls(found, graph.dataset(stacked, control=range(controls)))
     return (found if several else found.isel(loss=0, drop=True)).assign_attrs(
@@ -110,11 +111,15 @@ class _Graph:
             unfused=True,
             stock_kernels=space.of_weights,
         )
+        # A raw hook must see plain tensors, and gradients for weights or pixels need the room.
+        apart = trunk.engine.raw_hooks or space.own_leaves or self.anatomy.has_own_kernels
+        computed = len(prompt) - min(*space.nudge.columns, columns[0])
+        self.together = 1 if apart else max(1, min(trunk.engine.chunk_tokens, 512) // computed)
         self.logits = precise(readings[logits])
         self.target, *self.attention = values = [measure.value(readings) for measure in measures]
         for loss, value in zip(losses, values, strict=True):
             require_finite(value.total, f"The loss {loss!r}")
-        self.visible = self._by_head([readings[tap] for tap in masks]) > 0 if masks else None
+        self.visible = self._by_head([readings[tap] for tap in masks]).numpy() if masks else None
 
         # The gradient of Σ w_h·L_h is linear in w. Differentiating its product with another
         # gradient with respect to w gives every head's inner product in one more backward pass.
@@ -125,48 +130,62 @@ class _Graph:
             self.vector, heads = self._gradients(torch.stack(weighted), differentiable=True)
         own = [(self.vector, heads)] if weighted and len(self.attention) == 1 else []
         own = own or [self._gradients(value.total) for value in self.attention]
-        self.flat = np.stack([to_numpy(vector) for vector, _ in own])
-        self.heads = np.stack([heads for _, heads in own])
+        for vector, _ in own:
+            require_finite(vector, "A loss's gradient")
+        self.flat, self.heads = (np.stack(list(map(to_numpy, x))) for x in zip(*own, strict=True))
         self.ranks = centred_ranks(self.flat)
         self.head_ranks = centred_ranks(self.heads, self.visible)
 
-    def _by_head(self, tensors: list[Tensor]) -> Float[Array, "layer head n"]:
+    def _by_head(self, tensors: list[Tensor]) -> Float[Tensor, "layer head n"]:
         axis = self.site.axis(self.site.head_axis or "")
-        return to_numpy(torch.stack([x.movedim(axis, 1)[0].flatten(1).cpu() for x in tensors]))
+        return torch.stack([x.movedim(axis, 1)[0].flatten(1).cpu() for x in tensors])
 
     def _gradients(
-        self, loss: Tensor, *, differentiable: bool = False
-    ) -> tuple[Float[Tensor, " n"], Float[Array, "layer head n"]]:
+        self, loss: Tensor, **options: Any
+    ) -> tuple[Float[Tensor, " n"], Float[Tensor, "layer head n"]]:
         leaves = [*self.space.leaves, *(nudge.zero for nudge in self.nudges)]
-        found = gradients(loss, leaves, retain=True, differentiable=differentiable)
-        vector = self.space.vector(found[: -len(self.nudges)])
-        require_finite(vector, "A loss's gradient")
-        return vector, self._by_head(found[-len(self.nudges) :])
+        found, split = gradients(loss, leaves, retain=True, **options), len(self.space.leaves)
+        return self.space.vector(found[:split]), self._by_head(found[split:])
 
-    def compare(self, loss: Tensor) -> dict[str, Any]:
+    def slopes(self, loss: Tensor, along: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradient in the space and at the heads, and its product with each head's."""
+        vector, heads = self._gradients(loss, along=along)
+        if not self.weights:
+            return vector, heads, vector[:0]
+        unit = torch.nn.functional.normalize(vector.cpu().double(), dim=0, eps=1e-300)
+        leaves = list(self.weights.values())
+        return vector, heads, torch.cat(gradients(self.vector, leaves, along=unit, retain=True))
+
+    def controls(self, directions: Float[Tensor, "control vocab"]) -> Iterator[dict[str, Any]]:
+        """Several share each backward pass, whose few rows would leave the processor idle."""
+        slopes = partial(self.slopes, self.logits)
+        for some in directions.split(self.together):
+            found = (
+                zip(*torch.vmap(slopes)(some), strict=True) if len(some) > 1 else [slopes(some[0])]
+            )
+            yield from starmap(self.compare, found)
+
+    def compare(self, vector: Tensor, at_heads: Tensor, products: Tensor) -> dict[str, Any]:
         """Each result has a first axis over the attention losses."""
-        vector, heads = self._gradients(loss)
+        require_finite(vector, "A loss's gradient")
+        require_finite(products, "A head's share")
+        heads = to_numpy(at_heads)
         flat, count = to_numpy(vector), len(self.attention)
         return {
             "cosine": cosine(flat, self.flat),
             "spearman": cosine(centred_ranks(flat), self.ranks),
             "target_norm": np.stack([norm(flat)] * count),
             "attention_norm": norm(self.flat),
-            "head_share": self._shares(vector, float(norm(flat))),
+            "head_share": self._shares(products),
             "head_cosine": cosine(heads, self.heads),
             "head_spearman": cosine(centred_ranks(heads, self.visible), self.head_ranks),
             "head_target_norm": np.stack([norm(heads)] * count),
             "head_attention_norm": norm(self.heads),
         }
 
-    def _shares(
-        self, vector: Float[Tensor, " n"], length: float
-    ) -> Float[Array, "loss layer head"]:
+    def _shares(self, products: Tensor) -> Float[Array, "loss layer head"]:
         shares = np.zeros((len(self.attention), self.anatomy.n_layers, self.anatomy.n_heads))
-        if self.weights and length:
-            leaves = list(self.weights.values())
-            products = torch.cat(gradients(self.vector * (vector / length), leaves, retain=True))
-            require_finite(products, "A head's share")
+        if self.weights:
             shares[list(self.weights)] = to_numpy(products)
         lengths = norm(self.flat)[:, None, None]
         # A head outside the loss has no gradient.

@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 Array = NDArray[np.floating]
 
@@ -23,8 +22,20 @@ def centred_ranks(x: Array, counted: NDArray[np.bool_] | None = None) -> Array:
     """
     if counted is None:
         counted = np.ones(x.shape, bool)
-    ranks = rankdata(np.where(counted, np.abs(x), np.inf), axis=-1).astype(np.float64)
+    ranks = _ranks(np.where(counted, np.abs(x), np.inf))
     return np.where(counted, ranks - (counted.sum(-1, keepdims=True) + 1) / 2, 0)
+
+
+def _ranks(x: Array) -> Array:
+    """As scipy's `rankdata`, whose stable sort is several times slower and makes no difference."""
+    order = np.argsort(x)
+    ordered, new = np.take_along_axis(x, order, -1), np.ones(x.shape, bool)
+    new[..., 1:] = ordered[..., 1:] != ordered[..., :-1]
+    starts, ranks = np.flatnonzero(new), np.empty(x.shape)
+    ties = np.diff(starts, append=x.size)
+    means = np.repeat(starts % x.shape[-1] + (ties + 1) / 2, ties)
+    np.put_along_axis(ranks, order, means.reshape(x.shape), -1)
+    return np.where(np.isnan(ordered[..., -1:]), np.nan, ranks)
 
 
 def _dot(a: Array, b: Array) -> Array:

@@ -2,11 +2,15 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.stats import rankdata
 
 import headwise as hw
 from headwise import interventions, probes
 from headwise.probes.controls import p_values
+from headwise.probes.similarity import centred_ranks
 from tests import reference, tiny
 
 ADV, HALLU = probes.TargetLoss(), probes.AttentionLoss(lam=0.4)
@@ -189,3 +193,22 @@ def test_several_attention_losses_give_what_each_gives_alone(lens, prompt):
         xr.testing.assert_allclose(
             together.isel(loss=index, drop=True)[list(alone)], alone, atol=1e-4
         )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_controls_taken_together_equal_those_taken_one_by_one(family):
+    lens, found = tiny.lens(family), []
+    losses = probes.TargetLoss(), probes.AttentionLoss(lam=0.1)
+    for lens.engine.chunk_tokens in (1024, 1):
+        with lens.editing(interventions.Reallocate("1.1", source="suffix", dest="user")):
+            found.append(probes.align(lens, tiny.prompt(lens), *losses, space="tokens", controls=3))
+    xr.testing.assert_allclose(*found, atol=2e-3)
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([0, 1, -1, 2.5, np.nan]), min_size=6, max_size=6), min_size=1)
+)
+def test_ranks_equal_scipy_s(rows):
+    x = np.array(rows, float)
+    np.testing.assert_array_equal(centred_ranks(x), rankdata(abs(x), axis=-1) - 3.5)
