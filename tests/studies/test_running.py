@@ -7,7 +7,9 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -207,3 +209,13 @@ def test_a_template_s_date_stays_that_of_the_first_day(tmp_path, monkeypatch):
     )
     studies.run("convergence", lens, tmp_path, **QUICK)
     assert seen == ["1999"] != [lens.prompt("Hi").text[:4]]
+
+
+@pytest.mark.parametrize("name", ["heads", "hallucination"])
+def test_format_1_opens(name):
+    folder = Path(__file__).parent / "format_1" / name
+    saved = pd.read_csv(folder / "summary.csv")
+    found = studies.load(folder).summary
+    pd.testing.assert_frame_equal(
+        found[["measure", "value"]], saved[["measure", "value"]], check_dtype=False, rtol=1e-4
+    )
