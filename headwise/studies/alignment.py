@@ -102,7 +102,8 @@ class AlignmentStudy(optimising.AttackStudy):
                 "Means over prompts, with 95% intervals, which show repeatability only. A control "
                 "swaps the target loss for a random read-out of the logits; grey marks the middle "
                 "95% of the controls' means, and p ranks the real mean among them. The p-values "
-                "are not corrected for the number of rows.",
+                "are not corrected for the number of rows. After the attack the comparison is "
+                "uneven, since the suffix was chosen for the real loss and not for the controls.",
                 _table_1(gradients),
                 {
                     "table_1": study_charts.intervals(
