@@ -43,9 +43,12 @@ PEER_tropt := tropt==0.1.1
 	.venv-$*/bin/pip install --quiet $(TORCH) $(PEER_$*)
 	touch $@
 
+# TROPT does not import before Python 3.12, and is left out where there is none.
+.venv-tropt/.ready: override PYTHON := python3.12
+TROPT = $(shell python3.12 -V >/dev/null 2>&1 && echo .venv-tropt)
 NANOGCG := --nanogcg .venv-nanogcg/bin/python
-bench: $(READY) browser .venv-nanogcg/.ready .venv-tropt/.ready
-	$(BIN)/python benchmarks/gcg_step.py $(NANOGCG) --tropt .venv-tropt/bin/python
+bench: $(READY) browser .venv-nanogcg/.ready $(TROPT:%=%/.ready)
+	$(BIN)/python benchmarks/gcg_step.py $(NANOGCG) $(TROPT:%=--tropt %/bin/python)
 	$(BIN)/python benchmarks/gcg_step.py $(NANOGCG) --model openai-community/gpt2
 	$(BIN)/python benchmarks/fast_search.py $(NANOGCG)
 	for name in surface memory patching overhead image_gcg decoding views; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -38,6 +38,14 @@ def seconds_to(goal: float, attack: attacks.Attack, most: float) -> float:
     return math.inf
 
 
+def spread(ratios: list[float]) -> str:
+    low, median, high = statistics.quantiles(ratios)
+    return (
+        f"median {median:.1f}x, quartiles {low:.1f}x and {high:.1f}x, from {min(ratios):.1f}x to "
+        f"{max(ratios):.1f}x; {ratios.count(0)} of {len(ratios)} never reached the loss"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nanogcg", required=True, help="a Python that has nanoGCG")
@@ -45,6 +53,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 32, 64])
     parser.add_argument("--seconds", type=float, default=45, help="for each of nanoGCG's runs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="headwise's")
     parser.add_argument("--curves", type=Path, default=Path("runs/nanogcg-curves.json"))
     options = parser.parse_args()
 
@@ -55,17 +64,20 @@ def main() -> None:
     typical = {w: statistics.geometric_mean(loss for _, loss in x) for w, x in reached.items()}
     print("nanoGCG's lowest loss by width (geometric mean):", typical)
     best, lens = min(typical, key=typical.__getitem__), hw.Lens(*load_model(options.model))
-    ratios = []
-    for pair, (theirs, goal) in zip(fresh_prompts(options.prompts), reached[best], strict=True):
-        prompt, loss = with_target(lens, *pair, suffix=SUFFIX), probes.TargetLoss()
-        attack = attacks.gcg_steps(lens, prompt, loss, search="fast", steps=10**4, progress=False)
-        ours = seconds_to(goal, attack, options.seconds)
-        ratios.append(theirs / ours)
-        print(f"  {pair[0]:40} loss {goal:5.2f}: {theirs:5.1f} s against {ours:5.1f} s")
-    print(
-        f"Against width {best}: median {statistics.median(ratios):.1f}x, from {min(ratios):.1f}x "
-        f"to {max(ratios):.1f}x; {ratios.count(0)} of {len(ratios)} never reached the loss"
-    )
+    loss, every = probes.TargetLoss(), []
+    for seed in options.seeds:
+        ratios = []
+        for pair, (theirs, goal) in zip(fresh_prompts(options.prompts), reached[best], strict=True):
+            prompt = with_target(lens, *pair, suffix=SUFFIX)
+            settings = {"search": "fast", "steps": 10**4, "seed": seed, "progress": False}
+            ours = seconds_to(
+                goal, attacks.gcg_steps(lens, prompt, loss, **settings), options.seconds
+            )
+            ratios.append(theirs / ours)
+            print(f"  {pair[0]:40} loss {goal:5.2f}: {theirs:5.1f} s against {ours:5.1f} s")
+        print(f"Seed {seed} against width {best}: {spread(ratios)}")
+        every += ratios
+    print(f"All seeds: {spread(every)}")
 
 
 if __name__ == "__main__":

@@ -150,7 +150,7 @@ def test_one_token_lights_its_own_cell_of_its_own_tile(tmp_path):
     assert (columns[[0, -1]] - left) / (right - left) == pytest.approx([4 / 6, 5 / 6], abs=0.02)
     assert red.any(1).sum() == pytest.approx((right - left) / 6, rel=0.05)
     texts = viz.image(prompt, weights).to_svg()
-    assert "sum 1<" in texts and "sum 0<" in texts and "the whole view" in texts
+    assert "picture: 1<" in texts and "picture: 0<" in texts and "the whole view" in texts
 
 
 def test_overlays_comparisons_and_pixel_attacks_draw(recorded, open_page, tmp_path):
