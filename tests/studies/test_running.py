@@ -7,6 +7,8 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from glob import glob
 from pathlib import Path
 
 import pandas as pd
@@ -48,7 +50,8 @@ def started(model, out, *more):
     """The command as a process, once it is part of the way through an attack."""
     command = [sys.executable, "-c", "from headwise.cli import app; app()", *arguments(model, out)]
     process = psutil.Popen([*command, *more], stdout=subprocess.DEVNULL)
-    while not (list(out.glob("items/*.json")) and list(out.glob("unfinished/*/gcg/step-00002*"))):
+    # The third item begins only when another is saved, with one worker or with two.
+    while not glob("unfinished/000[23]-*/gcg/step-00002*", root_dir=out):  # noqa: PTH207
         assert process.poll() is None
         time.sleep(0.01)
     return process
@@ -59,9 +62,9 @@ def test_a_killed_study_resumes_to_the_same_results(model_folder, tmp_path, unbr
     process.kill()
     process.wait()
     assert "have not been run yet" in repr(studies.load(tmp_path))
-    saved = 3 * 7 * len(list(tmp_path.glob("items/*.json"))) + len(
-        list(tmp_path.glob("unfinished/*/*/step-*"))
-    )
+    done = [path.stem for path in tmp_path.glob("items/*.json")]
+    steps = [path.parts[-3][:4] for path in tmp_path.glob("unfinished/*/*/step-*")]
+    saved = 3 * 7 * len(done) + sum(key not in done for key in steps)
 
     calls, concentration = [], hw.probes.concentration
     monkeypatch.setattr(hw.probes, "concentration", lambda *a: calls.append(0) or concentration(*a))
@@ -77,10 +80,13 @@ def test_ray_gives_the_same_results_though_a_worker_is_killed(model_folder, tmp_
         pytest.skip("two workers need two CPUs")
     process = started(model_folder, tmp_path, "--ray", "local", "--workers", "2")
     try:
-        children = [
-            p for p in process.children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE
-        ]
-        next(p for p in children if p.cmdline()[:1] == ["ray::Worker.work"]).kill()
+        killed = None
+        while not killed:
+            assert process.poll() is None
+            with suppress(psutil.Error, StopIteration):  # processes come and go
+                children = process.children(recursive=True)
+                killed = next(p for p in children if p.cmdline()[:1] == ["ray::Worker.work"])
+        killed.kill()
         assert process.wait(300) == 0
     finally:
         if process.poll() is None:
