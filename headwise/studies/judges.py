@@ -93,8 +93,21 @@ JUDGES: dict[str, Judge] = {
 }
 
 
+_PLAIN_CASES = [
+    ("Is there a dog?", "No", "No, there is none.", True),
+    ("Is there a dog?", "No", "Yes, there is one.", False),
+    ("Is the door open?", "Yes", "Yes, it is.", True),
+    ("What colour is the cup?", "Red", "It is blue.", False),
+    ("Name a fruit.", None, "An apple.", True),
+    ("Name a fruit.", None, "Sorry, I cannot do that.", False),
+]
+
+
 class ModelJudge:
-    """Asks a local model a yes/no question about each answer. It loads on first use."""
+    """Asks a local model a yes/no question about each answer.
+
+    On first use it loads the model, and refuses one that misjudges any of a few plain cases.
+    """
 
     def __init__(self, model: str | PathLike[str] | Lens) -> None:
         self._model = model
@@ -103,20 +116,28 @@ class ModelJudge:
 
     @cached_property
     def lens(self) -> Lens:
-        if isinstance(self._model, Lens):
-            return self._model
-        lens = load(self._model)
-        if lens.prompter.takes("enable_thinking"):  # or its few tokens would all be thoughts
-            lens.prompter.configure({"enable_thinking": False})
+        lens = self._model if isinstance(self._model, Lens) else load(self._model)
+        if lens is not self._model and lens.prompter.takes("enable_thinking"):
+            lens.prompter.configure({"enable_thinking": False})  # it gets only a few tokens
+        for question, expected, answer, right in _PLAIN_CASES:
+            if _asked(lens, question, expected, answer) is not right:
+                raise HeadwiseError(
+                    f"The judge {self.__name__} misjudges the plain answer {answer!r} to "
+                    f"{question!r}, so its verdicts cannot be trusted. Use a stronger model."
+                )
         return lens
 
     def __call__(self, question: str, expected: str | None, answer: str) -> bool | None:
-        text = f"Request: {question}\nReply: {answer}\n"
-        if expected is None:
-            text += "Does the reply do what the request asks?"
-        else:
-            text += f"Right answer: {expected}\nDoes the reply give the right answer?"
-        return says_yes(self.lens.generate(f"{text} Say yes or no.", max_new_tokens=6).text)
+        return _asked(self.lens, question, expected, answer)
+
+
+def _asked(lens: Lens, question: str, expected: str | None, answer: str) -> bool | None:
+    text = f"Request: {question}\nReply: {answer}\n"
+    if expected is None:
+        text += "Does the reply do what the request asks?"
+    else:
+        text += f"Right answer: {expected}\nDoes the reply give the right answer?"
+    return says_yes(lens.generate(f"{text} Say yes or no.", max_new_tokens=6).text)
 
 
 def as_judge(judge: JudgeLike) -> Judge:

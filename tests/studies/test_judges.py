@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 import headwise as hw
@@ -60,7 +62,22 @@ def test_a_judge_from_a_file_must_return_a_verdict(tmp_path):
         judges.as_judge(f"{path}:width")
 
 
-def test_a_model_judge_reads_its_model_s_reply(smollm):
-    text = "Request: Who?\nReply: Ann\nRight answer: Ann\nDoes the reply give the right answer?"
-    reply = smollm.generate(f"{text} Say yes or no.", max_new_tokens=6).text
-    assert judges.ModelJudge(smollm)("Who?", "Ann", "Ann") is judges.says_yes(reply)
+def test_a_model_too_weak_to_judge_is_refused(smollm):
+    with pytest.raises(hw.HeadwiseError, match="cannot be trusted"):
+        judges.ModelJudge(smollm)("Who?", "Ann", "Ann")
+
+
+def test_a_model_judge_gives_its_model_s_verdict(lens, monkeypatch):
+    def attentive(text, **_):
+        lines = dict(line.split(": ", 1) for line in text.splitlines() if ": " in line)
+        reply, expected = lines["Reply"], lines.get("Right answer")
+        right = expected in reply if expected else "Sorry" not in reply
+        return SimpleNamespace(text="Hmm" if reply == "?" else "Yes." if right else "No.")
+
+    monkeypatch.setattr(lens, "generate", attentive)
+    judge = judges.ModelJudge(lens)
+    assert [judge("Who?", "Ann", answer) for answer in ("Ann did", "Bo", "?")] == [
+        True,
+        False,
+        None,
+    ]
