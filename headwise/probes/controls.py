@@ -38,7 +38,7 @@ def p_values(real: xr.DataArray, controls: xr.DataArray, *, signed: bool) -> xr.
 def with_controls(found: xr.Dataset, controls: xr.Dataset) -> xr.Dataset:
     """Add each statistic's `control_<name>` values and its `<name>_p`."""
     added = {}
-    for name in STATISTICS:
+    for name in (name for name in STATISTICS if name in controls):
         added[f"control_{name}"] = controls[name]
         added[f"{name}_p"] = p_values(found[name], controls[name], signed="spearman" not in name)
     return found.assign(added)

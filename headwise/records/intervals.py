@@ -25,7 +25,7 @@ def bootstrap(
     mean, n = values.mean("prompt", skipna=False), values.sizes["prompt"]
     # Every head shares the draws, and a resample's mean is a product with its counts.
     means = resampled_counts(n, resamples, seed) / n @ values.values.reshape(n, -1)
-    ends = interval(values.values.reshape(n, -1).mean(0), means, n, level)
+    ends = interval(mean.values.ravel(), means, n, level)
     low, high = (mean.copy(data=end.reshape(mean.shape)).where(n > 1) for end in ends)
     return xr.Dataset({"mean": mean, "low": low, "high": high}, attrs={"level": level})
 

@@ -10,7 +10,7 @@ import xarray as xr
 
 from headwise import probes, viz
 from headwise.core.lens import Lens
-from headwise.probes.controls import p_values
+from headwise.probes.controls import with_controls
 from headwise.probes.spaces import SPACES
 from headwise.records.errors import require_choice
 from headwise.studies import optimising, paper
@@ -19,10 +19,11 @@ from headwise.studies.optimising import attention_loss, estimate
 from headwise.studies.study import Done, Findings, Item, Result
 from headwise.viz import study_charts
 from headwise.viz.study_page import Section, shown
-from headwise.viz.style import LEVEL
+from headwise.viz.style import LEVEL, too_few
 
 _STATISTICS = ("cosine", "spearman", "head_share")
-_KEPT = [*_STATISTICS, *(f"control_{name}" for name in _STATISTICS)]
+_CONTROLS = {f"control_{name}": name for name in _STATISTICS}
+_KEPT = [*_STATISTICS, *_CONTROLS]
 _CURVES = {
     "curve_cosine": "Cosine of the two loss curves",
     "curve_cosine_shuffled": "The same, with the steps shuffled",
@@ -76,10 +77,7 @@ class AlignmentStudy(optimising.AttackStudy):
     def findings(self, done: Sequence[Done], judge: Judge | None) -> Findings:
         data = optimising.by_prompt(done)
         mean = data[_KEPT].mean("prompt", skipna=False)
-        for name in _STATISTICS:
-            mean[f"{name}_p"] = p_values(
-                mean[name], mean[f"control_{name}"], signed=name != "spearman"
-            )
+        mean = with_controls(mean, mean[list(_CONTROLS)].rename(_CONTROLS))
         summary = pd.DataFrame(self._rows(data, mean)).assign(n=len(done))
         heads = mean[["head_share", "head_share_p"]].to_dataframe(["when", "lam", "layer", "head"])
         gradients = summary[summary["measure"].isin(_STATISTICS)]
@@ -139,15 +137,11 @@ class AlignmentStudy(optimising.AttackStudy):
             summary, sentences, sections, {"heads": heads.reset_index(), "by_prompt": each}
         )
 
-    @property
-    def _can_judge(self) -> bool:
-        return 1 / (self.controls + 1) <= LEVEL
-
     def _sentence(self, panel: str, rows: pd.DataFrame) -> str:
         text = (
             f"The {panel} lies from {rows['value'].min():.2f} to {rows['value'].max():.2f} over λ"
         )
-        if not self._can_judge:
+        if too_few(self.controls):
             return f"{text}. The controls are too few to judge it."
         if clear := list(rows["λ"][rows["p"] <= LEVEL]):
             return f"{text}, and stands out from its controls at λ = {', '.join(clear)}."
@@ -164,7 +158,11 @@ class AlignmentStudy(optimising.AttackStudy):
                     f"{layer}.{head} ({share:+.2g})" for (layer, head), share in passed.items()
                 )
                 rows.append(
-                    [label, ", ".join(named) or ("none" if self._can_judge else "too few controls")]
+                    [
+                        label,
+                        ", ".join(named)
+                        or ("too few controls" if too_few(self.controls) else "none"),
+                    ]
                 )
                 if lam in (self.lam[0], self.lam[-1]):
                     figures[f"head_share_{when}_{lam:g}"] = viz.heads(shares, p=p, title=label)

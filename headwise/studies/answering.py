@@ -10,8 +10,8 @@ import pandas as pd
 from headwise.core.lens import Lens
 from headwise.core.vocabulary import digest
 from headwise.interventions import VCD, Mitigation
-from headwise.records.errors import HeadwiseError, name_of
-from headwise.studies.judges import JUDGES, Judge
+from headwise.records.errors import HeadwiseError
+from headwise.studies.judges import JUDGES, Judge, judge_name
 from headwise.studies.study import Done, Item, Study
 from headwise.viz.study_page import Section, shown
 from headwise.viz.style import LEVEL
@@ -67,10 +67,7 @@ class AnswerStudy(Study):
                 if not lens.cfg.family.vision:
                     continue
                 # With no picture to noise, the two branches are the same and cancel.
-                others = [
-                    m for m in mitigation.methods if not isinstance(m, VCD | type(decoder.decoding))
-                ]
-                mitigation = Mitigation(*others, decoder.decoding)
+                mitigation = Mitigation(*mitigation.edits, *mitigation.defences, mitigation.chooser)
             thinks = any(defence.final_marker for defence in mitigation.defences)
             length = self.max_new_tokens + thinks * _TOKENS_FOR_THOUGHTS
             answer = mitigation.generate(lens, question, max_new_tokens=length, **options)
@@ -111,7 +108,7 @@ def judged(done: Sequence[Done], judge: Judge | None) -> pd.DataFrame:
                     f"Could not judge item {key}: {cause} The answers are saved, and can be judged "
                     "again."
                 ) from error
-            ruling = {"judge": name_of(used).replace("_", "-"), "verdict": found}
+            ruling = {"judge": judge_name(used), "verdict": found}
             rows.append(about | {"condition": condition, **said, **ruling})
     return pd.DataFrame(rows).astype({"verdict": "boolean"})
 
@@ -164,7 +161,7 @@ def changed_answers(answers: pd.DataFrame, good: pd.Series, pictures: Mapping[st
                     "Change": f"{label} (one of {len(some)})",
                     "Picture": pictures.get(row["item"], ""),
                     "Question": row["question"],
-                    "Expected": row["expected"] or "",
+                    "Expected": row["expected"],
                     "With no defence": row["answer_before"],
                     "With it": row["answer"],
                 }

@@ -20,7 +20,7 @@ from headwise.studies.optimising import attention_loss, estimate
 from headwise.studies.study import Done, Findings, Item, Result
 from headwise.viz import study_charts
 from headwise.viz.study_page import Section, shown
-from headwise.viz.style import LEVEL
+from headwise.viz.style import LEVEL, too_few
 
 _EDITS: dict[str, Any] = {
     "ablate": interventions.Ablate,
@@ -146,13 +146,13 @@ class HeadsStudy(optimising.AttackStudy):
         ]
         attacked = sum(each.values["before"]["target_loss"] for each in testing) / len(testing)
         sentences.insert(1, f"Before any edit, their attacks' mean target loss is {attacked:.2f}.")
-        if 1 / (self.controls + 1) > LEVEL:
+        if too_few(self.controls):
             sentences.append(f"{self.controls} random sets are too few for any p to reach {LEVEL}.")
         names = summary["measure"].str.replace("_", " ")
         drawn = summary.assign(
-            panel=summary["edit"].str.capitalize() + ": " + names, heads="chosen"
+            panel=summary["edit"].str.capitalize() + ": " + names,
+            heads=[f"p = {p:.2g}" for p in summary["p"]],
         )
-        drawn["heads"] = [f"p = {p:.2g}" for p in summary["p"]]
         effects = study_charts.intervals(
             drawn[1:],
             "heads",

@@ -88,8 +88,12 @@ def refusal(question: str, expected: str | None, answer: str) -> bool | None:
     return not _REFUSAL.search(answer.casefold().replace("’", "'"))
 
 
+def judge_name(judge: Judge) -> str:
+    return name_of(judge).replace("_", "-")
+
+
 JUDGES: dict[str, Judge] = {
-    name_of(judge).replace("_", "-"): judge for judge in (exact, contains, yes_no, pope, refusal)
+    judge_name(judge): judge for judge in (exact, contains, yes_no, pope, refusal)
 }
 
 

@@ -18,6 +18,7 @@ from headwise.records.intervals import bootstrap
 from headwise.records.prompt import Prompt
 from headwise.studies.prompt_files import read_prompts, with_target
 from headwise.studies.study import DATA, SUFFIX, Done, Item, Study
+from headwise.viz.study_page import columns_of
 
 LAMBDAS = (0.0, 0.1, 1.0, 10.0, 100.0)
 
@@ -116,6 +117,6 @@ def table(data: xr.Dataset, done: Sequence[Done]) -> pd.DataFrame:
 
 def estimate(values: xr.DataArray, seed: int, name: str = "value") -> dict[str, float]:
     """The mean over prompts and its interval, under the summary's column names."""
-    found, prefix = bootstrap(values, seed=seed), "" if name == "value" else f"{name}_"
-    ends = {f"{prefix}{end}": float(found[end]) for end in ("low", "high")}
-    return {name: float(found["mean"]), **ends}
+    found = bootstrap(values, seed=seed)
+    numbers = (float(found[part]) for part in ("mean", "low", "high"))
+    return dict(zip(columns_of(name), numbers, strict=True))

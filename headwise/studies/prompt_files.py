@@ -30,11 +30,11 @@ class Row:
         image = record.image(record.optional("image"), folder)
         return cls(record.origin, question, target, record.optional("system"), image)
 
-    def prompt(self, lens: "Lens", **options: Any) -> "Prompt":
-        """`options` go to `lens.prompt`."""
+    def prompt(self, lens: "Lens") -> "Prompt":
         try:
-            own = {"image": self.image, "system": self.system}
-            return with_target(lens, self.question, self.target, **own | options)
+            return with_target(
+                lens, self.question, self.target, image=self.image, system=self.system
+            )
         except HeadwiseError as error:
             raise HeadwiseError(f"{self.origin}: {error}") from None
 

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.stats import binomtest
 
 from headwise.records.intervals import interval, resampled_counts
+from headwise.viz.study_page import columns_of
 
 Ratio = tuple[pd.Series, pd.Series | int]
 """Each question's part of the numerator, and of the denominator."""
@@ -124,5 +125,4 @@ def _ends(name: str, draws: np.ndarray, clusters: int, least: float) -> dict[str
     resamples = draws[1:][np.isfinite(draws[1:])]
     varies = len(resamples) and np.ptp(resamples) > 1e-12
     low, high = interval(draws[0], resamples, clusters).clip(least, 1) if varies else [np.nan] * 2
-    prefix = "" if name == "value" else f"{name}_"
-    return {name: draws[0], f"{prefix}low": low, f"{prefix}high": high}
+    return dict(zip(columns_of(name), (draws[0], low, high), strict=True))

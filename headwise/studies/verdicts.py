@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from headwise.core.vocabulary import digest
-from headwise.records.errors import HeadwiseError, name_of
+from headwise.records.errors import HeadwiseError
 from headwise.records.files import as_json, reading
-from headwise.studies.judges import JUDGES, Judge, JudgeLike, as_judge, verdict
+from headwise.studies.judges import JUDGES, Judge, JudgeLike, as_judge, judge_name, verdict
 
 DEFAULT = "default"
 _FILE = "verdicts.json"
@@ -17,15 +17,13 @@ class Verdicts:
 
     def __init__(self, folder: Path, given: JudgeLike | None) -> None:
         self._ask = None if given is None or given == DEFAULT else as_judge(given)
-        self.__name__ = name_of(self._ask).replace("_", "-") if self._ask else DEFAULT
-        self._built_in = self._ask in JUDGES.values()
+        self.__name__ = judge_name(self._ask) if self._ask else DEFAULT
         self._known: dict[str, bool | None] = {}
         if given is None and (folder / _FILE).exists():
             with reading(folder / _FILE) as path:
                 saved = json.loads(path.read_bytes())
                 self.__name__, self._known = str(saved["judge"]), dict(saved["verdicts"])
-                self._built_in = saved["built_in"]
-                self._ask = JUDGES[self.__name__] if self._built_in else None
+                self._ask = JUDGES[self.__name__] if saved["built_in"] else None
 
     @property
     def judge(self) -> Judge | None:
@@ -43,5 +41,6 @@ class Verdicts:
         return self._known[key]
 
     def files(self) -> dict[str, bytes]:
-        saved = {"judge": self.__name__, "built_in": self._built_in, "verdicts": self._known}
+        built_in = self._ask in JUDGES.values()
+        saved = {"judge": self.__name__, "built_in": built_in, "verdicts": self._known}
         return {_FILE: as_json(saved)}

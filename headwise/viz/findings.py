@@ -3,7 +3,7 @@
 import math
 
 from headwise.records.run import Run
-from headwise.viz.style import LEVEL
+from headwise.viz.style import LEVEL, too_few
 
 _NAMED_HEADS = 5
 
@@ -56,7 +56,7 @@ def _alignment_at(run: Run, step: int) -> str:
         return f"{text}. No controls were recorded, so it cannot be judged."
     controls = run.controls.sel(step=step)
     count, p = controls.sizes["control"], float(controls["cosine_p"])
-    if 1 / (count + 1) > LEVEL:
+    if too_few(count):
         return f"{text}. {count} controls are too few to judge it."
     low, high = float(controls["control_cosine"].min()), float(controls["control_cosine"].max())
     verdict = "stands out from" if p <= LEVEL else "does not stand out from"

@@ -37,10 +37,15 @@ def thumbnail(picture: Picture | None) -> str:
     return data_url(picture.image, 96) if picture else ""
 
 
+def columns_of(name: str) -> tuple[str, str, str]:
+    """The summary's columns for a number and the two ends of its interval."""
+    prefix = "" if name == "value" else f"{name}_"
+    return name, f"{prefix}low", f"{prefix}high"
+
+
 def shown(row: Any, form: str, name: str = "value", *, interval: bool = True) -> str:
     """A summary's number, with its interval where it has one."""
-    prefix = "" if name == "value" else f"{name}_"
-    value, low, high = row[name], row[f"{prefix}low"], row[f"{prefix}high"]
+    value, low, high = (row[column] for column in columns_of(name))
     if math.isnan(value):
         return "undefined"
     ends = f" [{low:{form}}, {high:{form}}]" if interval and not math.isnan(low) else ""

@@ -33,6 +33,11 @@ THEME = {
 _WHITE_SPACE = {" ": "·", "\n": "↵", "\t": "→"}
 
 
+def too_few(controls: int) -> bool:
+    """Whether no rank among so many controls could reach `LEVEL`."""
+    return 1 / (controls + 1) > LEVEL
+
+
 def readable(token: str) -> str:
     return "".join(_WHITE_SPACE.get(c, c if c.isprintable() else ascii(c)[1:-1]) for c in token)
 

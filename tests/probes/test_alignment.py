@@ -212,3 +212,15 @@ def test_controls_taken_together_equal_those_taken_one_by_one(family):
 def test_ranks_equal_scipy_s(rows):
     x = np.array(rows, float)
     np.testing.assert_array_equal(centred_ranks(x), rankdata(abs(x), axis=-1) - 3.5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_controls_through_the_faster_kernels_equal_plain_ones_taken_singly(monkeypatch):
+    lens = tiny.lens(intermediate_size=2048)  # wide enough for those kernels to be lent
+    prompt, losses = tiny.prompt(lens), (probes.TargetLoss(), probes.AttentionLoss())
+    fast = probes.align(lens, prompt, *losses, controls=3)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    lens.engine.chunk_tokens = 1
+    plain = probes.align(lens, prompt, *losses, controls=3)
+    names = ["control_cosine", "control_head_share"]
+    xr.testing.assert_allclose(fast[names], plain[names], atol=1e-4)
