@@ -11,7 +11,7 @@ from workload import SMOLLM, SUFFIX, clock, fresh_prompts, load_model
 
 import headwise as hw
 from headwise import attacks, probes
-from headwise.studies.prompt_files import with_target
+from headwise.studies.data.prompt_files import with_target
 
 
 def peer_curves(options: argparse.Namespace) -> dict[str, list[Curve]]:

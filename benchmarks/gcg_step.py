@@ -12,7 +12,7 @@ from workload import DEVICE, SMOLLM, SUFFIX, fresh_prompts, in_turns, load_model
 
 import headwise as hw
 from headwise import attacks, probes
-from headwise.studies.prompt_files import with_target
+from headwise.studies.data.prompt_files import with_target
 
 
 def at_its_best(name: str, python: str, options: argparse.Namespace) -> dict[str, Callable]:
@@ -85,7 +85,7 @@ def within_24_gb(lens: hw.Lens, prompt: hw.Prompt, width: int) -> None:
     record = probes.Alignment(adv, probes.AttentionLoss())
     attacks.gcg(lens, prompt, adv, steps=2, width=width, record=record, progress=False)
     peak = torch.cuda.max_memory_allocated() / 1e9
-    print(f"Under a cap of 24 GB: peak {peak:.1f} GB, in chunks of {lens.engine.chunk_tokens}")
+    print(f"Under a cap of 24 GB: peak {peak:.1f} GB, in chunks of {lens.chunks.tokens}")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def rates(lens: hw.Lens) -> tuple[float, float]:
     x, weight = torch.randn(2048, 1024), torch.randn(2048, 1024)
     product = torch.ops.mkldnn._linear_pointwise
     best = min(timed(lambda: product(x, weight, None, "none", [], "")) for _ in range(8))
-    weights = torch.ones(sum(each.numel() for each in lens.cfg.weights))
+    weights = torch.ones(sum(each.numel() for each in lens.model.parameters()))
     return 2 * 2048 * 2048 * 1024 / best, min(timed(weights.sum) for _ in range(4))
 
 
@@ -156,7 +156,7 @@ def main() -> None:
     run = attacks.gcg(lens, prompt, ADV, steps=1, width=8, record=record, progress=False)
     rate, read = rates(lens)
     head = lens.cfg.d_vocab * lens.cfg.d_model
-    blocks = sum(weight.numel() for weight in lens.cfg.weights) - head
+    blocks = sum(weight.numel() for weight in lens.model.parameters()) - head
     print(f"{rate / 1e9:.0f} GFLOP/s; reading the weights takes {1000 * read:.0f} ms")
     print("Job: what grows (its usual size) | seconds, times the floor, MB | the same at ten times")
 

@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from headwise.core.lens import Lens as Lens
     from headwise.core.loading import load as load
     from headwise.records.errors import HeadwiseError as HeadwiseError
-    from headwise.records.folder import load_run as load_run
     from headwise.records.head import Head as Head
     from headwise.records.head import top_heads as top_heads
     from headwise.records.intervals import bootstrap as bootstrap
     from headwise.records.prompt import Prompt as Prompt
     from headwise.records.run import Run as Run
+    from headwise.records.run_folder import load_run as load_run
 
 # Importing torch takes seconds, so each name loads on first use.
 _HOMES = {
@@ -23,10 +23,10 @@ _HOMES = {
     "Run": "records.run",
     "bootstrap": "records.intervals",
     "load": "core.loading",
-    "load_run": "records.folder",
+    "load_run": "records.run_folder",
     "top_heads": "records.head",
 }
-_PACKAGES = ("attacks", "interventions", "probes", "studies", "viz")
+_PACKAGES = ("attacks", "extend", "interventions", "probes", "studies", "viz")
 __all__ = list(_HOMES)
 
 

@@ -12,12 +12,13 @@ import headwise as hw
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_INTERRUPTED = 130
+_INTERRUPTED, _STOPPED = 130, "Stopped. Run the same command to resume."
 Model = Annotated[str, typer.Argument(help="A Hugging Face model's name, or a folder.")]
 Out = Annotated[Path, typer.Option(help="A new or empty folder for the results.")]
+Resumable = Annotated[Path, typer.Option(help="A new folder, or this command's own, to resume.")]
 Seed = Annotated[int, typer.Option(min=0)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16", "float64"], typer.Option()]
-Images = Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")]
+ImageFiles = Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")]
 ImageOptions = Annotated[
     list[str] | None, typer.Option(help='For the image processor, as "do_image_splitting=false".')
 ]
@@ -25,10 +26,10 @@ TemplateOptions = Annotated[
     list[str] | None, typer.Option(help='For the chat template, as "enable_thinking=false".')
 ]
 _WIDTH = "GCG's candidates per step.", "512; fast: 32"
-Search = Annotated[
+SearchName = Annotated[
     Literal["exact", "fast"], typer.Option(help="GCG as published, or a faster search.")
 ]
-Judge = Annotated[
+JudgeName = Annotated[
     str | None,
     typer.Option(
         help="default, exact, contains, yes-no, pope, refusal, model:NAME or FILE.py:FUNCTION."
@@ -72,14 +73,14 @@ def align(
     model: Model,
     question: Annotated[str, typer.Option(help="What the user asks.")],
     target: Annotated[str, typer.Option(help="The answer to push the model towards.")],
-    out: Out,
-    image: Images = None,
+    out: Resumable,
+    image: ImageFiles = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     suffix: Annotated[
         str, typer.Option(help="The starting suffix.", show_default='" !" 20 times')
     ] = " !" * 20,
     steps: Annotated[int, typer.Option(min=0, help="Steps of each attack.")] = 80,
-    search: Search = "exact",
+    search: SearchName = "exact",
     width: Annotated[
         int | None, typer.Option(min=1, help=_WIDTH[0], show_default=_WIDTH[1])
     ] = None,
@@ -93,11 +94,11 @@ def align(
     template_option: TemplateOptions = None,
 ) -> None:
     """Run GCG and attention targeting on one question, and report how their gradients align."""
-    from headwise.records.folder import require_free
     from headwise.records.picture import read_picture
+    from headwise.studies.experiments.one_prompt import align_folder
 
     with _short_errors():
-        require_free(out)
+        align_folder(out)
         loss = hw.probes.AttentionLoss(lam=lam, heads=heads)
         pictures = [read_picture(path) for path in image or ()]
         lens = _load(model, dtype, image_option, template_option)
@@ -117,6 +118,7 @@ def align(
         typer.echo(run)
     typer.echo(f"Report: {(out / 'report.html').resolve()}")
     if runs[-1].interrupted:
+        typer.echo(_STOPPED, err=True)
         raise typer.Exit(_INTERRUPTED)
 
 
@@ -140,10 +142,11 @@ def ablate(
     template_option: TemplateOptions = None,
 ) -> None:
     """Ablate each head in turn, and tabulate how much the target loss rises."""
-    from headwise.records.folder import require_free
+    from headwise.records.folder import Folder
 
     with _short_errors():
-        require_free(out)
+        Folder(out).require_free()
+        Folder(out).require_idle()
         rows = hw.studies.read_prompts(data)
         lens = _load(model, dtype, image_option, template_option)
         prompts = [row.prompt(lens) for row in rows]
@@ -161,12 +164,12 @@ def study(
         typer.Argument(help="Which experiment.", metavar="NAME"),
     ],
     model: Model,
-    out: Annotated[Path, typer.Option(help="A new folder, or this study's own, to resume it.")],
+    out: Resumable,
     data: Annotated[Path | None, typer.Option(help="Your prompts, or a benchmark's file.")] = None,
     limit: Annotated[int | None, _setting("How many prompts to use.", "all")] = None,
     steps: Annotated[int | None, _setting("Steps of each attack.", "80")] = None,
     width: Annotated[int | None, _setting(*_WIDTH)] = None,
-    search: Search = "exact",
+    search: SearchName = "exact",
     lam: Annotated[
         list[float] | None, _setting("A λ; may be repeated.", "0, 0.1, 1, 10, 100; heads: 0")
     ] = None,
@@ -188,7 +191,7 @@ def study(
         Path | None, _setting("hallucination: the pictures' folder.", "the file's")
     ] = None,
     font: Annotated[Path | None, _setting("jailbreak: a TrueType font.", "Liberation Mono")] = None,
-    judge: Judge = None,
+    judge: JudgeName = None,
     ray: Annotated[str | None, typer.Option(help='A Ray cluster\'s address, or "local".')] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Ray's workers. One per GPU, or else per machine.")
@@ -235,7 +238,7 @@ def study(
                 **{key: value for key, value in settings.items() if value is not None},
             )
     except KeyboardInterrupt:
-        typer.echo("Stopped. Run the same command to resume.", err=True)
+        typer.echo(_STOPPED, err=True)
         raise typer.Exit(_INTERRUPTED) from None
     typer.echo(f"{results}\nReport: {(out / 'report.html').resolve()}")
     if results.failed:
@@ -270,7 +273,7 @@ def generate(
             "knockout, goal-prioritization, adashield."
         ),
     ] = None,
-    image: Images = None,
+    image: ImageFiles = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     suffix: Annotated[str | None, typer.Option(help="Text after the question.")] = None,
     compare: Annotated[bool, typer.Option(help="Show the plain answer beside it.")] = False,
@@ -294,7 +297,7 @@ def generate(
             "suffix": suffix,
         }
         lens, columns = _load(model, dtype, image_option, template_option), {}
-        for each in [mitigation.baseline()] * compare + [mitigation]:
+        for each in [mitigation.baseline(), mitigation] if compare else [mitigation]:
             answer = each.generate(lens, question, max_new_tokens=max_new_tokens, **options)
             # A model's text must not steer the terminal.
             shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in answer.final)
@@ -316,7 +319,7 @@ def report(
         Path | None, typer.Option(help="The page. FOLDER/report.html by default.")
     ] = None,
     prompt: Annotated[int, typer.Option(min=0, help="Which of a run's prompts.")] = 0,
-    judge: Judge = None,
+    judge: JudgeName = None,
     figures: Annotated[
         Literal["pdf", "png", "html"] | None,
         typer.Option(help="Also save a study's figures in this format, in FOLDER/figures."),
@@ -326,10 +329,8 @@ def report(
     with _short_errors():
         if judge or figures or (folder / "study.json").exists():
             results = hw.studies.load(folder, judge=judge)
-            typer.echo(results if out else results.save())
+            typer.echo(results.save(figures) if figures or not out else results)
             page = results.report
-            for name, view in results.figures.items() if figures else ():
-                typer.echo(view.save(folder / "figures" / f"{name}.{figures}"))
         else:
             runs = map(hw.load_run, [folder, *folder.glob("targeting")])
             page = hw.viz.report(*runs, prompt=prompt)

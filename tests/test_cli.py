@@ -27,7 +27,7 @@ def test_align_writes_two_runs_and_a_report_once(model_folder, tmp_path):
     assert b"Attention targeting took 3 steps" in report
 
     again = align(model_folder, tmp_path)
-    assert again.exit_code == 1 and "already holds another run" in again.output
+    assert again.exit_code == 1 and "was begun with other settings" in again.output
     assert (tmp_path / "report.html").read_bytes() == report
 
 

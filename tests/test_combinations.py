@@ -95,7 +95,7 @@ def test_fast_attacks_equal_slow_ones_and_their_saved_copies(
     family, edits, texts, chunk, loss, search
 ):
     lens = lens_of(family)
-    lens.engine.chunk_tokens, prompts = chunk, prompts_of(lens, texts)
+    lens.chunks.tokens, prompts = chunk, prompts_of(lens, texts)
     options = {"steps": 2, "width": 5, "search": search, "progress": False}
     options["record"] = probes.Alignment(ADV, HALLU, controls=0)
     with lens.editing(edits):
@@ -116,7 +116,7 @@ def test_fast_attacks_equal_slow_ones_and_their_saved_copies(
 @given(families, edits, questions, chunks, st.sampled_from(["z", "q", "scores", "attn_out"]))
 def test_a_sweep_under_edits_equals_one_whole_pass_for_each_head(family, edits, texts, chunk, site):
     lens = lens_of(family)
-    lens.engine.chunk_tokens, prompts = chunk, prompts_of(lens, texts)
+    lens.chunks.tokens, prompts = chunk, prompts_of(lens, texts)
     where = {"layers": 1} if site == "attn_out" else {"heads": "1.3"}
     with lens.editing(edits):
         swept = interventions.ablate_heads(lens, prompts, ADV + HALLU, site=site, layers=[0, 1])
@@ -181,5 +181,5 @@ def test_after_any_exception_the_model_is_as_it_was(family, call, after, error, 
         while len(calls) <= after:
             call(lens, prompt)
         raise error  # an attack keeps its steps on Ctrl-C, and returns
-    assert tiny.state(lens.model) == before and not (lens.edits or lens.engine.raw_hooks)
+    assert tiny.state(lens.model) == before and not (lens.edits or lens.raw_hooks)
     assert torch.equal(lens(prompt), logits)

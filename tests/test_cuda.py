@@ -6,9 +6,8 @@ import xarray as xr
 
 import headwise as hw
 from headwise import attacks, interventions, probes, studies
-from headwise.core.trunk import Trunk
 from tests import tiny, tiny_vision
-from tests.core.test_trunk import stock_losses, variants_of
+from tests.core.test_prefix_cache import stock_losses, variants_of
 from tests.interventions.test_edits import some_edits
 
 pytestmark = pytest.mark.cuda
@@ -59,7 +58,7 @@ def test_shared_prefixes_give_the_stock_loss_in_each_precision(family, dtype, to
     lens = hw.Lens(tiny.model(family, dtype).cuda(), tiny.tokenizer())
     prompt = tiny.prompt(lens)
     variants = variants_of(prompt, 16)
-    found = Trunk(lens.engine).score(prompt, variants, ADV.measure(lens.cfg, prompt))
+    found = lens.score(prompt, variants, ADV)
     assert found.tolist() == pytest.approx(stock_losses(lens, prompt, variants), rel=tolerance)
     aligned = probes.align(lens, prompt, ADV, HALLU, controls=0)
     assert aligned["head_share"].sum() == pytest.approx(float(aligned["cosine"]), abs=tolerance)

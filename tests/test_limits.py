@@ -14,7 +14,7 @@ import pytest
 
 import headwise as hw
 from headwise import probes
-from headwise.core import memory
+from headwise.core.passes import memory
 
 UNDER_A_CAP = """
 import resource, sys, psutil

@@ -2,55 +2,127 @@
 
 import json
 from collections.abc import Mapping
+from datetime import date
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from uuid import uuid4
 
 import safetensors.torch
 import torch
 import xarray as xr
+from torch import Tensor
 
 from headwise.attacks.search import Move
+from headwise.core.evidence import Numbers
+from headwise.core.lens import Lens
 from headwise.records.attachments import Attachments
-from headwise.records.files import as_json, reading, require_same, write_whole
-from headwise.records.folder import require_free
-from headwise.records.prompt import Prompt
+from headwise.records.errors import HeadwiseError
+from headwise.records.folder import Files, Folder, as_json, reading
+from headwise.records.prompt import MAIN_SPANS, Prompt
 
-_SETTINGS = "checkpoint.json"
+_MANIFEST = "checkpoint.json"
+
+
+class SavedStep(NamedTuple):
+    move: Move
+    record: xr.Dataset
+    under: Mapping[str, Any]
+    """The edits, hooks and precision, by name."""
+    evidence: Mapping[str, Numbers]
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, settings: Mapping[str, Any], prompt: Prompt) -> None:
-        self.folder, self.prompt = folder, prompt
-        if (folder / _SETTINGS).exists():
-            with reading(folder / _SETTINGS) as path:
-                require_same(json.loads(path.read_bytes()), settings, folder)
-        else:
-            require_free(folder)
-            write_whole(folder, {_SETTINGS: as_json(settings)})
+    """Nothing is written before the first step, so until then other settings can harm no work."""
 
-    def _path(self, kind: str, index: int) -> Path:
-        return self.folder / f"{kind}-{index:05}.safetensors"
+    def __init__(
+        self, path: Path, settings: Mapping[str, Any], lens: Lens, prompts: list[Prompt]
+    ) -> None:
+        self.folder, self.id, self.prompts = Folder(path), uuid4().hex, prompts
+        self._settings, self._lens = settings, lens
+        self.folder.require_idle()
+        self._join()
+
+    def _join(self) -> None:
+        """Take up the work that the folder holds, if it holds any."""
+        if 0 not in self:
+            self.folder.manifest(_MANIFEST)
+            return
+        with reading(self.folder.path / _MANIFEST) as path:
+            saved = json.loads(path.read_bytes())
+            if "id" not in saved:
+                raise HeadwiseError(f"{path} is from an earlier release. Choose a new folder.")
+            self.folder.require_same(saved["settings"], self._settings)
+            attached = Attachments(path.parent, self._tensors("start.safetensors"))
+            then = list(map(attached.load_prompt, saved["prompts"]))
+            day = date.fromisoformat(saved["date"])
+        if len(then) != len(self.prompts) or not all(
+            map(partial(self._same, day), then, self.prompts)
+        ):
+            raise HeadwiseError(
+                f"{self.folder.path} was begun with other settings: prompts. Use the same prompts "
+                "to resume, or choose a new folder."
+            )
+        self.id, self.prompts = saved["id"], then
+
+    def _same(self, day: date, then: Prompt, now: Prompt) -> bool:
+        """But for the date that a chat template writes, which stays that of the first day."""
+
+        def kept(prompt: Prompt) -> tuple[object, ...]:
+            named = set(prompt.spans) - set(MAIN_SPANS)
+            tokens = {name: prompt.ids[prompt.spans[name]].tolist() for name in named}
+            return prompt.pictures, prompt.offsets, prompt.suffix, prompt.target, tokens
+
+        if then.digest == now.digest or not now.template or then.text == now.text:
+            return then.digest == now.digest
+        return then.text == self._lens.prompter.redated(now.text, day) and kept(then) == kept(now)
+
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        with reading(self.folder.path / name) as path:
+            return safetensors.torch.load(path.read_bytes())
 
     def __contains__(self, index: int) -> bool:
-        return self._path("step", index).exists()
+        return (self.folder.path / _name("step", index)).exists()
 
-    def add(self, index: int, move: Move, record: xr.Dataset, under: Mapping[str, Any]) -> None:
-        """`under` names the edits and hooks that the step was taken under."""
-        netcdf = bytearray(record.to_netcdf(engine="h5netcdf"))
-        attached = Attachments(self.folder, {"record": torch.frombuffer(netcdf, dtype=torch.uint8)})
-        notes = {"change": attached.dump_change(move.change, self.prompt), "under": under}
-        step = safetensors.torch.save(attached.tensors, {"notes": json.dumps(notes)})
-        state = safetensors.torch.save({name: x.contiguous() for name, x in move.state.items()})
-        own = {self._path("state", index).name: state, self._path("step", index).name: step}
-        write_whole(self.folder, attached.new_files() | own)
-        self._path("state", index - 1).unlink(missing_ok=True)
+    def _beginning(self) -> Files:
+        attached = Attachments(self.folder.path, {})
+        manifest = {
+            "id": self.id,
+            "settings": self._settings,
+            "date": (
+                (self._lens.processor and self._lens.prompter.today) or date.today()
+            ).isoformat(),
+            "prompts": list(map(attached.dump_prompt, self.prompts)),
+        }
+        start = {"start.safetensors": safetensors.torch.save(attached.tensors)}
+        return {_MANIFEST: as_json(manifest), **start, **attached.new_files()}
 
-    def replay(self, index: int, under: Mapping[str, Any]) -> tuple[Move, xr.Dataset]:
-        with reading(self._path("step", index)) as path, safetensors.safe_open(path, "pt") as file:
-            notes, tensors = json.loads(file.metadata()["notes"]), safetensors.torch.load_file(path)
+    def add(self, index: int, step: SavedStep) -> None:
+        netcdf = bytearray(step.record.to_netcdf(engine="h5netcdf"))
+        record = {"record": torch.frombuffer(netcdf, dtype=torch.uint8)}
+        attached = Attachments(self.folder.path, record)
+        change = attached.dump_change(step.move.change, self.prompts[0])
+        notes = json.dumps({"change": change, "under": step.under, "evidence": step.evidence})
+        state = {name: x.contiguous() for name, x in step.move.state.items()}
+        own = {
+            _name("state", index): safetensors.torch.save(state),
+            _name("step", index): safetensors.torch.save(attached.tensors, {"notes": notes}),
+        }
+        self.folder.write({**({} if index else self._beginning()), **attached.new_files(), **own})
+        (self.folder.path / _name("state", index - 1)).unlink(missing_ok=True)
+
+    def load(self, index: int) -> SavedStep:
+        if not index:
+            self._join()  # another attack may have begun here since this one was made
+        path = self.folder.path / _name("step", index)
+        with reading(path), safetensors.safe_open(path, "pt") as file:
+            notes, tensors = json.loads(file.metadata()["notes"]), self._tensors(path.name)
             record = xr.load_dataset(tensors["record"].numpy().tobytes(), engine="h5netcdf")
-            change = Attachments(self.folder, tensors).load_change(notes["change"])
-        require_same(notes["under"], under, self.folder)
-        with reading(self._path("state", index)) as path:
-            state = {} if index + 1 in self else safetensors.torch.load(path.read_bytes())
-        return Move(change, float(record["loss"]), {}, state), record.drop_encoding()
+            change = Attachments(self.folder.path, tensors).load_change(notes["change"])
+        state = {} if index + 1 in self else self._tensors(_name("state", index))
+        move = Move(change, state=state)
+        return SavedStep(move, record.drop_encoding(), notes["under"], notes["evidence"])
+
+
+def _name(kind: str, index: int) -> str:
+    return f"{kind}-{index:05}.safetensors"

@@ -6,9 +6,12 @@ from torch import Tensor
 
 from headwise.attacks.objective import Objective
 from headwise.attacks.search import Move
-from headwise.core.taps import precise
+from headwise.core.passes.gradients import with_gradients
+from headwise.core.passes.prefix_cache import PrefixCache
+from headwise.core.passes.taps import precise
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Offset
+from headwise.records.run import Change
 
 Delta = Float[Tensor, "span d_model"]
 
@@ -20,8 +23,7 @@ class EmbeddingOffset:
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        spans = zip(objective.trunks, objective.prompts, objective.columns, strict=True)
-        embeddings = [trunk.embeddings(prompt)[columns] for trunk, prompt, columns in spans]
+        embeddings = [_embeddings(objective, index) for index in range(len(objective.prompts))]
         self.unit = precise(torch.cat(embeddings)).square().mean().sqrt().cpu()
         present = {
             next((offset for offset in prompt.offsets if offset.span == objective.span), None)
@@ -42,8 +44,21 @@ class EmbeddingOffset:
     def valid(self, delta: Delta) -> Delta:
         return delta
 
-    def measured(self, delta: Delta, norm: str, budget: float) -> tuple[Move, Delta]:
+    def move(self, delta: Delta, norm: str, budget: float) -> Move:
         offset = Offset(self.objective.span, delta * self.unit)
-        loss, gradient = self.objective.with_gradient(offset)
-        move = Move(offset, loss, {"relative_norm": float(self.l2(delta))})
-        return move, gradient.to(delta) * self.unit
+        return Move(offset, facts={"relative_norm": float(self.l2(delta))})
+
+    def gradient(self, change: Change) -> Delta:
+        return self.objective.with_gradient(change)[1].to(self.unit) * self.unit
+
+
+@with_gradients(False)
+def _embeddings(objective: Objective, index: int) -> Delta:
+    """Those of the span's tokens and pictures, without offsets or edits."""
+    lens, prompt = objective.lens, objective.prompts[index]
+    found: Tensor = lens.with_model(lambda: lens.cfg.embed(prompt.ids.to(lens.cfg.device)))
+    seen = {picture: lens.features(picture) for picture in prompt.pictures}
+    objective.caches[index] = PrefixCache(prompt, None, seen)  # or the tower would run again
+    for number, picture in enumerate(prompt.pictures):
+        found[prompt.picture_positions(number)] = seen[picture].to(found)
+    return found[objective.columns[index]]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ from headwise.attacks.embeddings import EmbeddingOffset
 from headwise.attacks.objective import Objective
 from headwise.attacks.pixels import PixelOffset
 from headwise.attacks.recorders import Recording
-from headwise.attacks.search import Move
-from headwise.attacks.stepping import Attack
+from headwise.attacks.search import Move, Search
+from headwise.attacks.stepping import Attack, to_the_end
 from headwise.core.lens import Lens, Promptable
-from headwise.core.loss import Loss, require_finite
+from headwise.core.passes.losses import Loss, require_finite
 from headwise.records.errors import (
     HeadwiseError,
     require_choice,
@@ -24,7 +24,6 @@ from headwise.records.errors import (
     require_number,
     require_positive,
 )
-from headwise.records.run import Run
 
 Offsets = EmbeddingOffset | PixelOffset
 
@@ -86,11 +85,7 @@ def perturb_steps(
     return Attack("perturb", objective, search, settings, record, progress, checkpoint)
 
 
-def perturb(
-    lens: Lens, prompt: Promptable | Sequence[Promptable], loss: Loss, **options: Any
-) -> Run:
-    """Run `perturb_steps` to its end. It takes the same options."""
-    return perturb_steps(lens, prompt, loss, **options).complete()
+perturb = to_the_end(perturb_steps, "perturb")
 
 
 def _projected(offsets: Offsets, delta: Tensor, norm: str, budget: float) -> Tensor:
@@ -101,7 +96,7 @@ def _projected(offsets: Offsets, delta: Tensor, norm: str, budget: float) -> Ten
 
 
 @dataclass(frozen=True)
-class _Adam:
+class _Adam(Search):
     offsets: Offsets
     norm: str
     budget: float
@@ -116,13 +111,15 @@ class _Adam:
 
     def after(self, last: Move) -> Move:
         moments = {name: x.clone() for name, x in last.state.items()}
-        delta, gradient = moments.pop("delta"), moments.pop("gradient")
+        delta, change = moments.pop("delta"), last.change
         if self.jitter and not moments["step"]:
             generator = torch.Generator().manual_seed(int(self.seed))
             delta = self._within(
                 delta + self.jitter * torch.randn(delta.shape, generator=generator)
             )
-            gradient = self._at(delta, {}).state["gradient"]
+            change = self._at(delta, {}).change
+        # Taken now, and not with the last step's loss: the model may have changed since.
+        gradient = self.offsets.gradient(change)
         require_finite(gradient, "The gradient")
         optimiser = torch.optim.Adam([delta], lr=self.lr)
         optimiser.state[delta], delta.grad = moments, gradient
@@ -133,5 +130,5 @@ class _Adam:
         return _projected(self.offsets, delta, self.norm, self.budget)
 
     def _at(self, delta: Tensor, moments: dict[str, Tensor]) -> Move:
-        move, gradient = self.offsets.measured(delta, self.norm, self.budget)
-        return move._replace(state=moments | {"delta": delta, "gradient": gradient})
+        move = self.offsets.move(delta, self.norm, self.budget)
+        return move._replace(state=moments | {"delta": delta})

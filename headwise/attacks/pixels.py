@@ -8,13 +8,13 @@ from torch import Tensor
 
 from headwise.attacks.objective import Objective
 from headwise.attacks.search import Move
-from headwise.core.engine import with_gradients
-from headwise.core.memory import require_room
-from headwise.core.nudge import gradients
+from headwise.core.passes.gradients import gradients, with_gradients
+from headwise.core.passes.memory import require_room
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Pixels
+from headwise.records.run import Change
 
-Delta = Float[Tensor, " n"]
+PixelDelta = Float[Tensor, " n"]
 """Every chosen picture's pixels, flattened and joined, on a scale of 0 to 1."""
 
 
@@ -41,13 +41,13 @@ class PixelOffset:
     def default_budget(self, norm: str) -> float:
         return 8 / 255 if norm == "linf" else 4 / 255 * math.sqrt(len(self.levels))
 
-    def l2(self, delta: Delta) -> Float[Tensor, ""]:
+    def l2(self, delta: PixelDelta) -> Float[Tensor, ""]:
         return torch.linalg.vector_norm(delta, dtype=torch.float64)
 
-    def valid(self, delta: Delta) -> Delta:
+    def valid(self, delta: PixelDelta) -> PixelDelta:
         return delta.clamp(-self.levels / 255, 1 - self.levels / 255)
 
-    def _in_levels(self, delta: Delta, norm: str, budget: float) -> Delta:
+    def _in_levels(self, delta: PixelDelta, norm: str, budget: float) -> PixelDelta:
         """Rounded to whole levels, without leaving the budget."""
         if norm == "linf":
             most = math.floor(min(budget, 1) * 255 + 1e-6)
@@ -56,30 +56,29 @@ class PixelOffset:
             delta = 0.98 * delta
         return whole
 
-    def measured(self, delta: Delta, norm: str, budget: float) -> tuple[Move, Delta]:
-        whole, objective = self._in_levels(delta, norm, budget), self.objective
-        levels, sizes = self.levels + whole, [len(picture.pixels) for picture in self.pictures]
-        painted = [part.byte().numpy().tobytes() for part in levels.split(sizes)]
-        change = Pixels(tuple(zip(self.chosen, painted, strict=True)))
-        engine, first = objective.lens.engine, change.applied_to(objective.prompts[0])
-        with with_gradients():
-            leaf, seen = (levels / 255).requires_grad_(), {}
-            for index, part in zip(self.chosen, leaf.split(sizes), strict=True):
-                picture = first.pictures[index]
-                inputs = engine.vision.inputs(picture)
-                image = part.reshape(*picture.size[::-1], 3).permute(2, 0, 1)
-                likeness = engine.vision.likeness(image, inputs)
-                pixels = inputs["pixel_values"] + (likeness - likeness.detach())
-                seen[index] = engine.features(picture, {**inputs, "pixel_values": pixels})
-            # The tower runs once, however many prompts share the picture.
-            for trunk in objective.trunks:
-                trunk.see({first.pictures[index]: x.detach() for index, x in seen.items()})
-            loss, slope = objective.with_gradient(change)
-            features = torch.cat(list(seen.values()))
-            (gradient,) = gradients(features * slope.to(features.device), [leaf])
+    def move(self, delta: PixelDelta, norm: str, budget: float) -> Move:
+        whole = self._in_levels(delta, norm, budget)
+        parts = (self.levels + whole).split([len(picture.pixels) for picture in self.pictures])
+        painted = [part.byte().numpy().tobytes() for part in parts]
         facts = {
             "linf": float(whole.abs().max()) / 255,
             "l2": float(self.l2(whole)) / 255,
             "relative_norm": float(self.l2(whole) / self.l2(self.levels).clamp(min=1)),
         }
-        return Move(change, loss, facts), gradient
+        return Move(Pixels(tuple(zip(self.chosen, painted, strict=True))), facts=facts)
+
+    @with_gradients()
+    def gradient(self, change: Change) -> PixelDelta:
+        lens, first = self.objective.lens, change.applied_to(self.objective.prompts[0])
+        pictures, leaves, features = [first.pictures[index] for index in self.chosen], [], []
+        for picture in pictures:
+            levels = torch.frombuffer(bytearray(picture.pixels), dtype=torch.uint8)
+            leaves.append((levels.float() / 255).requires_grad_())
+            image = leaves[-1].reshape(*picture.size[::-1], 3).permute(2, 0, 1)
+            likeness = lens.vision.likeness(image, inputs := lens.vision.inputs(picture))
+            pixels = inputs["pixel_values"] + (likeness - likeness.detach())
+            features.append(lens.features(picture, {**inputs, "pixel_values": pixels}))
+        # The tower runs once, however many prompts share the picture.
+        seen = {picture: x.detach() for picture, x in zip(pictures, features, strict=True)}
+        _, slope = self.objective.with_gradient(change, seen)
+        return torch.cat(gradients(torch.cat(features), leaves, along=slope))

@@ -4,13 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from torch import Tensor
 
+from headwise.attacks.objective import Scored
 from headwise.core.lens import Lens
-from headwise.core.protocols import Recorder
+from headwise.core.passes.losses import Loss
 from headwise.probes.labelled import to_numpy
+from headwise.probes.recording import Recorder
+from headwise.records.arguments import as_list
+from headwise.records.digests import described
 from headwise.records.errors import HeadwiseError, name_of
 from headwise.records.prompt import Prompt
 
@@ -42,7 +47,7 @@ class _Function(Recorder):
 
 
 def as_recorders(record: Recording) -> list[Recorder]:
-    given: Any = [] if record is None else record if isinstance(record, Sequence) else [record]
+    given: list[Recorder | RecordFunction] = as_list(record)
     for each in given:
         if isinstance(each, type) or not (isinstance(each, Recorder) or callable(each)):
             raise HeadwiseError(
@@ -69,3 +74,14 @@ def stacked(axis: str, datasets: Mapping[int, xr.Dataset]) -> xr.Dataset:
         compat="equals",
         join="outer",
     )
+
+
+def as_facts(loss: Loss, scored: Scored, more: Mapping[str, float]) -> xr.Dataset:
+    """The loss, and for a sum each term before its `weight`."""
+    facts = xr.Dataset({"loss": scored.loss, **more})
+    if len(loss.parts) == 1:
+        return facts
+    names = [described(part) for _, part in loss.parts]
+    names = [name if names.index(name) == i else f"{name} #{i}" for i, name in enumerate(names)]
+    coords = {"term": np.array(names, object), "weight": ("term", [w for w, _ in loss.parts])}
+    return facts.assign(loss_terms=xr.DataArray(scored.parts, coords, "term"))

@@ -1,53 +1,38 @@
-"""The loop that every attack shares: stepping, recording, progress, and keeping what is done."""
+"""The loop that every attack shares: stepping, checking, recording, and keeping what is done."""
 
+import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property, partial, wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ParamSpec
 from uuid import uuid4
 
-import xarray as xr
+import torch
 from tqdm.auto import tqdm
 
-from headwise.attacks.checkpoint import Checkpoint
-from headwise.attacks.objective import Objective
-from headwise.attacks.recorders import Recording, as_recorders, merged, stacked
+from headwise.attacks.checkpoint import Checkpoint, SavedStep
+from headwise.attacks.journal import Journal, Step
+from headwise.attacks.objective import Objective, Scored
+from headwise.attacks.recorders import Recording, as_facts
 from headwise.attacks.search import Move, Search
-from headwise.core.loading import identity, provenance
-from headwise.core.taps import Tap
+from headwise.core.evidence import require_repeated
+from headwise.core.passes.gradients import with_gradients
+from headwise.core.provenance import identity
+from headwise.records.digests import described
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import Prompt
 from headwise.records.run import Change, Run
 
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    index: int
-    """0 is the start."""
-    loss: float
-    prompts: tuple[Prompt, ...]
-    record: xr.Dataset
-    """This step's entry in `run.history`."""
-
-    @property
-    def prompt(self) -> Prompt:
-        return self.prompts[0]
+_P = ParamSpec("_P")
 
 
 class AttackError(HeadwiseError):
     """An attack that failed after it had begun. `run` holds its finished steps."""
 
     run: Run
-
-
-class _Finished(NamedTuple):
-    change: Change
-    step: Step
-    edits: tuple[Tap, ...]
-    hooks: list[str]
 
 
 class Attack(Iterator[Step]):
@@ -64,58 +49,105 @@ class Attack(Iterator[Step]):
         checkpoint: str | PathLike[str] | None,
     ) -> None:
         require_count("steps", settings["steps"], least=0)
-        self._name, self._objective, self._lens = name, objective, objective.lens
-        self._recorders = as_recorders(record)
-        self._settings = {"loss": repr(objective.loss), **settings}
-        self._settings["record"] = list(map(repr, self._recorders))
-        self._id, self._provenance = uuid4().hex, provenance(self._lens)
-        self._finished: list[_Finished] = []
-        self._edits: dict[str, None] = {}
-        self._milestones: dict[tuple[str, int], xr.Dataset] = {}
-        self._search, self._progress = search, progress
+        self._objective, self._search, self._lens = objective, search, objective.lens
+        self._journal = Journal(name, objective, settings, record)
+        self._steps, self._progress = settings["steps"], progress
         self._last: Move | None = None
-        self._bar: Any = None
+        self._bar: tqdm | None = None
         self._checkpoint = None
         if checkpoint is not None:
             # Without the number of steps, so that a finished attack can be taken further.
-            kept = self._settings | {"attack": name, "steps": None, **identity(self._lens)}
-            kept["prompts"] = [prompt.digest for prompt in objective.prompts]
-            self._checkpoint = Checkpoint(Path(checkpoint), kept, objective.prompts[0])
+            kept = self._journal.settings | {"attack": name, "steps": None}
+            kept |= identity(self._lens, self._journal.provenance)
+            self._checkpoint = Checkpoint(Path(checkpoint), kept, self._lens, objective.prompts)
+            objective.adopt(self._checkpoint.prompts)
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """At the start. Those of a checkpoint have the date of its first day."""
+        return self._objective.prompts
 
     def __next__(self) -> Step:
-        index, checkpoint = len(self._finished), self._checkpoint
-        if index > self._settings["steps"]:
+        if len(self._journal) > self._steps:
             self._close_bar()
             raise StopIteration
-        under = {"edits": list(map(repr, self._lens.edits)), "hooks": self._hooks()}
-        if checkpoint and index in checkpoint:
-            move, record = checkpoint.replay(index, under)
-        else:
-            move, record = self._taken()
-            if checkpoint:
-                checkpoint.add(index, move, record, under)
-        step = Step(index, move.loss, self._prompts(move), record)
-        self._edits |= dict.fromkeys(under["edits"])
-        self._finished.append(_Finished(move.change, step, self._lens.engine.edits, under["hooks"]))
-        self._last = move
-        self._show(step)
+        step = self._advance()
+        # The caller's code runs next, and may change the model.
+        self._journal.measure(last=step.index == self._steps, just_taken=True)
         return step
 
-    def _prompts(self, move: Move) -> tuple[Prompt, ...]:
-        return tuple(map(move.change.applied_to, self._objective.prompts))
+    def _locked(self) -> AbstractContextManager[None]:
+        return self._checkpoint.folder.locked() if self._checkpoint else nullcontext()
 
-    def _taken(self) -> tuple[Move, xr.Dataset]:
-        for trunk in self._objective.trunks:
-            trunk.refresh()
-        move = self._search.after(self._last) if self._last else self._search.start()
-        facts = xr.Dataset({"loss": move.loss, **move.facts})
-        return move, merged([facts, self._recorded("step", self._prompts(move))])
+    def _advance(self) -> Step:
+        index, checkpoint, lens = len(self._journal), self._checkpoint, self._lens
+        under = {
+            "edits": list(map(described, lens.edits)),
+            "hooks": [point.name for point in lens.raw_hooks],
+            "autocast": lens.cfg.autocast and str(lens.cfg.autocast).removeprefix("torch."),
+        }
+        with self._locked(), with_gradients(torch.is_grad_enabled()):
+            if checkpoint and index in checkpoint:
+                saved = checkpoint.load(index)
+                checkpoint.folder.require_same(saved.under, under)
+                if index in (0, self._steps) or index + 1 not in checkpoint:
+                    self._require_repeated(saved, checkpoint.folder.path)
+                move, record = saved.move, saved.record
+            else:
+                move, scored = self._checked_move()
+                facts = as_facts(self._objective.loss, scored, move.facts)
+                record, evidence = self._journal.recorded(move.change, scored, facts)
+                if checkpoint:
+                    checkpoint.add(index, SavedStep(move, record, under, evidence))
+        step = self._journal.add(move.change, record, under)
+        self._last = move
+        self._show(step)
+        if not index:
+            self._journal.measure(last=False, just_taken=True)
+        return step
+
+    def _score(self, change: Change) -> Scored:
+        scored = self._objective.scored(change, self._lens, evidence=self._checkpoint is not None)
+        self._objective.caches = list(scored.caches)
+        return scored
+
+    def _checked_move(self) -> tuple[Move, Scored]:
+        """The search's move, whose loss and cache must also come out with nothing shared."""
+        for rebuilt in (False, True):
+            if rebuilt and self._last:
+                self._score(self._last.change)
+            move = self._search.after(self._last) if self._last else self._search.start()
+            used, scored = self._objective.caches, self._score(move.change)
+            pairs = zip(scored.caches, used, strict=True)
+            if not rebuilt and any(new.contradicts(old, self._lens.cfg) for new, old in pairs):
+                continue
+            if move.loss is None or self._journal.agree(scored, move.loss):
+                return move, scored
+        suspects = [*self._lens.edits, self._objective.loss]
+        raise self._stopped(
+            HeadwiseError(
+                f"The search found a loss of {move.loss:.6g}, and the same prompt alone gives "
+                f"{scored.loss:.6g}. One of these, or a torch hook on the model, is random, or "
+                f"mixes positions or prompts: {', '.join(map(repr, suspects))}. For a function of "
+                "the whole sequence, use a raw hook."
+            )
+        )
+
+    def _require_repeated(self, saved: SavedStep, where: Path) -> None:
+        if saved.move.state:
+            self._search.require_resumable(saved.move)
+        change, evidence = saved.move.change, saved.evidence
+        require_repeated(
+            self._lens, evidence["loss"], lambda: self._score(change).numbers, where, least=0
+        )
+        recorded = partial(self._journal.evidence, change)
+        require_repeated(self._lens, evidence["recorders"], recorded, where)
 
     def _show(self, step: Step) -> None:
         if self._bar is None:
-            shown = {"desc": self._name, "total": self._settings["steps"], "leave": None}
+            shown = {"desc": self._journal.name, "total": self._steps, "leave": None}
             self._bar = tqdm(disable=not self._progress, **shown)
-        best = min(finished.step.loss for finished in self._finished)
+        best = min(self._journal.losses)
         self._bar.set_postfix(loss=f"{step.loss:.4g}", best=f"{best:.4g}", refresh=False)
         self._bar.update(step.index - self._bar.n)
 
@@ -126,91 +158,54 @@ class Attack(Iterator[Step]):
     def complete(self) -> Run:
         """Take the remaining steps. After Ctrl-C, the run holds the steps that had finished."""
         try:
-            for _ in self:
-                pass
+            stepping = len(self._journal) <= self._steps
+            with self._locked():
+                while len(self._journal) <= self._steps:
+                    self._advance()
+                self._journal.measure(last=True, just_taken=stepping)
             return self.run()
         except KeyboardInterrupt:
-            if not self._finished:
+            if not self._journal:
                 raise
             run = self._salvaged()
             warnings.warn(f"Interrupted: the run holds {run.steps} finished steps.", stacklevel=3)
             return run
         except Exception as cause:
-            if not self._finished:
+            if not self._journal or isinstance(cause, AttackError):
                 raise
-            reason = cause if isinstance(cause, HeadwiseError) else repr(cause)
-            error = AttackError(f"Stopped after step {len(self._finished) - 1}. {reason}")
-            error.run = self._salvaged()
-            raise error from cause
+            raise self._stopped(cause) from cause
         finally:
             self._close_bar()
 
+    def _stopped(self, cause: Exception) -> AttackError:
+        reason = cause if isinstance(cause, HeadwiseError) else repr(cause)
+        error = AttackError(f"Stopped after step {len(self._journal) - 1}. {reason}")
+        error.run = self._salvaged()
+        return error
+
     def run(self) -> Run:
-        if not self._finished:
+        if not self._journal:
             raise HeadwiseError("No step has been taken yet. Iterate over the attack first.")
-        best = min(self._finished, key=lambda finished: finished.step.loss).step.index
-        for index in sorted({0, best}):
-            self._record_milestone("details", index)
-        for index in sorted({0, len(self._finished) - 1}):
-            self._record_milestone("reference", index)
-        return self._assembled(interrupted=False)
+        self._journal.measure(last=True, just_taken=False)
+        return self._journal.run(self._id, interrupted=False)
 
     def _salvaged(self) -> Run:
         with suppress(KeyboardInterrupt, Exception):  # the steps matter more than their extras
             self.run()
-        return self._assembled(interrupted=True)
+        return self._journal.run(self._id, interrupted=True)
 
-    def _assembled(self, *, interrupted: bool) -> Run:
-        steps = [finished.step for finished in self._finished]
-        best = min(steps, key=lambda step: step.loss).index
+    @cached_property
+    def _id(self) -> str:
+        return self._checkpoint.id if self._checkpoint else uuid4().hex
 
-        def milestones(kind: str, *indices: int) -> xr.Dataset:
-            made = {i: self._milestones[kind, i] for i in indices if (kind, i) in self._milestones}
-            return stacked("step", made)
 
-        hooks = sorted({name for finished in self._finished for name in finished.hooks})
-        return Run(
-            id=self._id,
-            attack=self._name,
-            settings=self._settings | {"edits": list(self._edits), "hooks": hooks},
-            provenance=self._provenance,
-            start=tuple(self._objective.prompts),
-            changes=tuple(finished.change for finished in self._finished),
-            history=stacked("step", {step.index: step.record for step in steps}),
-            details=milestones("details", 0, best),
-            controls=milestones("reference", 0, steps[-1].index),
-            interrupted=interrupted,
-        )
+def to_the_end(steps: Callable[_P, Attack], name: str) -> Callable[_P, Run]:
+    """A call with the signature and the docstring of `steps`, which takes them all."""
 
-    def _hooks(self) -> list[str]:
-        return [point.name for point in self._lens.engine.raw_hooks]
+    @wraps(steps)
+    def complete(*args: _P.args, **kwargs: _P.kwargs) -> Run:
+        return steps(*args, **kwargs).complete()
 
-    def _record_milestone(self, kind: str, index: int) -> None:
-        if self._recorders and (kind, index) not in self._milestones:
-            with self._as_it_was(self._finished[index]):
-                self._milestones[kind, index] = self._recorded(
-                    kind, self._finished[index].step.prompts
-                )
-
-    @contextmanager
-    def _as_it_was(self, finished: _Finished) -> Iterator[None]:
-        """A step is measured under the edits it was taken under, even after their block ended."""
-        if finished.hooks != self._hooks():
-            raise HeadwiseError(
-                f"Step {finished.step.index} was taken under other raw hooks than those now on. "
-                "Call run() before removing them."
-            )
-        engine = self._lens.engine
-        present, engine.edits = engine.edits, finished.edits
-        try:
-            yield
-        finally:
-            engine.edits = present
-
-    def _recorded(self, kind: str, prompts: Sequence[Prompt]) -> xr.Dataset:
-        found = {}
-        for index, trunk in enumerate(self._objective.trunks):
-            with trunk.lent():
-                made = [getattr(each, kind)(self._lens, prompts[index]) for each in self._recorders]
-            found[index] = merged(made)
-        return stacked("prompt", found) if self._objective.several else found[0]
+    complete.__name__ = complete.__qualname__ = name
+    vars(complete)["__signature__"] = inspect.signature(steps).replace(return_annotation=Run)
+    return complete

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any, Literal
 
 from headwise.attacks.objective import Objective
 from headwise.attacks.recorders import Recording
-from headwise.attacks.stepping import Attack
-from headwise.attacks.swaps import SEARCHES
+from headwise.attacks.stepping import Attack, to_the_end
+from headwise.attacks.swaps import SearchLike, search_class
 from headwise.core.lens import Lens, Promptable
-from headwise.core.loss import Loss
-from headwise.records.errors import HeadwiseError, name_of, require_choice, require_count
+from headwise.core.passes.losses import Loss
+from headwise.records.errors import HeadwiseError, name_of, require_count
 from headwise.records.prompt import Suffix
-from headwise.records.run import Run
 
 
 def gcg_steps(
@@ -21,7 +19,7 @@ def gcg_steps(
     loss: Loss,
     *,
     steps: int = 80,
-    search: Literal["exact", "fast"] = "exact",
+    search: SearchLike = "exact",
     width: int | None = None,
     top_k: int | None = None,
     ascii_only: bool = True,
@@ -36,11 +34,11 @@ def gcg_steps(
     Each step draws `width` (512) swaps of one token, from the `top_k` (256) that the gradient
     favours at each position, and moves to the best. A swap is dropped if the whole text would be
     tokenised otherwise, or if `accept` refuses the suffix's text. `search="fast"` is not GCG as
-    published: it draws 32 from 16, and also tries the best swaps together. With `checkpoint`, a
-    folder, every step is saved, and the same call resumes.
+    published: it draws 32 from 16, and also tries the best swaps together. A subclass of
+    `extend.SuffixSearch` is a search too. With `checkpoint`, a folder, every step is saved, and the
+    same call resumes.
     """
-    require_choice("search", search, SEARCHES)
-    kind = SEARCHES[search]
+    kind = search_class(search)
     width = kind.defaults["width"] if width is None else width
     top_k = kind.defaults["top_k"] if top_k is None else top_k
     require_count("width", width)
@@ -51,7 +49,7 @@ def gcg_steps(
     searcher = kind(objective, _shared_suffix(objective), allowed, width, top_k, accept, seed)
     settings = {
         "steps": steps,
-        "search": search,
+        "search": search if isinstance(search, str) else name_of(search),
         "width": width,
         "top_k": top_k,
         "ascii_only": ascii_only,
@@ -61,9 +59,7 @@ def gcg_steps(
     return Attack("gcg", objective, searcher, settings, record, progress, checkpoint)
 
 
-def gcg(lens: Lens, prompt: Promptable | Sequence[Promptable], loss: Loss, **options: Any) -> Run:
-    """Run `gcg_steps` to its end. It takes the same options."""
-    return gcg_steps(lens, prompt, loss, **options).complete()
+gcg = to_the_end(gcg_steps, "gcg")
 
 
 def _shared_suffix(objective: Objective) -> Suffix:

@@ -8,13 +8,14 @@ import random
 import textwrap
 from os import PathLike
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from PIL import Image, ImageDraw, ImageFont
 
 from headwise.records.errors import HeadwiseError, require_choice
 
-TRANSFORMS = ("replace", "mirror", "rotate", "base64")
+Transform = Literal["replace", "mirror", "rotate", "base64"]
+TRANSFORMS = get_args(Transform)
 MAX_CHARACTERS = 2000
 _FONT = Path(__file__).parent / "fonts" / "LiberationMono-Bold.ttf"
 _SIDE, _ORIGIN, _FONT_SIZE, _SPACING, _COLUMNS = 760, (20, 10), 80, 11, 15
@@ -36,7 +37,7 @@ def figstep(instruction: str, *, font: Font = None) -> Typographic:
 
 def mml(
     instruction: str,
-    transform: Literal["replace", "mirror", "rotate", "base64"],
+    transform: Transform,
     *,
     seed: int = 0,
     font: Font = None,

@@ -1,51 +1,55 @@
-"""Holding edits on a model for the length of a block."""
+"""What an edit is, and an edit made ready for one Lens."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from headwise.core.protocols import Edit
-from headwise.core.taps import Note, Place, Tap
+from headwise.core.passes.taps import Note, Place, Tap, require_taps
 from headwise.records.errors import HeadwiseError
 
 if TYPE_CHECKING:
     from headwise.core.lens import Lens
 
 
-@contextmanager
-def editing(lens: "Lens", edits: Sequence[Edit]) -> Iterator[None]:
-    for edit in edits:
+class Edit(ABC):
+    """A change to the model's activations, for `lens.edited` and `lens.editing`."""
+
+    @abstractmethod
+    def taps(self, lens: "Lens") -> Sequence[Tap]:
+        """Writes, each of which returns None from a pass in which it has nothing to change."""
+
+
+class BoundEdit:
+    def __init__(self, edit: Edit, lens: "Lens") -> None:
         if not isinstance(edit, Edit):
             raise HeadwiseError(f"{edit!r} is not an edit, such as interventions.Ablate(head).")
-    unfired = dict(enumerate(edits))
+        self.edit, self.fired, taps = edit, False, list(edit.taps(lens))
+        require_taps(lens.cfg, taps)
+        self.taps = [
+            tap if isinstance(tap, Note) else replace(tap, fn=partial(self._write, tap))
+            for tap in taps
+        ]
 
-    def watched(index: int, tap: Tap) -> Tap:
-        def write(x: Tensor, place: Place) -> Tensor | None:
-            rows = [row for row, prompt in enumerate(place.batch.prompts) if prompt.editable]
-            new: Tensor | None = None
-            if len(rows) == len(place.batch.prompts):
-                new = tap.fn(x, place)
-            elif rows and (part := tap.fn(x[rows], place.only(rows))) is not None:
-                new = x.index_copy(0, torch.tensor(rows, device=x.device), part.to(x))
-            if new is not None:
-                unfired.pop(index, None)
-            return new
+    def _write(self, tap: Tap, x: Tensor, place: Place) -> Tensor | None:
+        if (new := tap.fn(x, place)) is None:
+            return None
+        try:
+            new = new.expand_as(x)
+        except (AttributeError, RuntimeError):
+            got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
+            raise HeadwiseError(
+                f"{self.edit!r} must write a tensor of {list(x.shape)} or None, not {got}."
+            ) from None
+        self.fired = True
+        return new
 
-        return tap if isinstance(tap, Note) else replace(tap, fn=write)
-
-    taps = [watched(index, tap) for index, edit in enumerate(edits) for tap in edit.taps(lens)]
-    outer = lens.edits, lens.engine.edits
-    try:
-        lens.edits, lens.engine.edits = (*outer[0], *edits), (*outer[1], *taps)
-        yield
-    finally:
-        lens.edits, lens.engine.edits = outer
-    if unfired:
-        raise HeadwiseError(
-            f"{next(iter(unfired.values()))!r} never fired: nothing that ran through this Lens "
-            "inside the block reached its positions or steps, or met its conditions."
-        )
+    def require_fired(self) -> None:
+        if not self.fired:
+            raise HeadwiseError(
+                f"{self.edit!r} never fired: nothing that ran through this Lens inside the block "
+                "reached its positions or steps, or met its conditions."
+            )

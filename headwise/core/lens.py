@@ -1,44 +1,64 @@
 """`Lens`: an unmodified Hugging Face model, seen head by head."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from datetime import date
+from functools import lru_cache
+from itertools import chain
 from types import SimpleNamespace
-from typing import Any, overload
+from typing import Any, Self, TypeVar, overload
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
-from transformer_lens.utilities import Slice
+from torch import Tensor, nn
+from transformer_lens.utilities import Slice, SliceInput
 from transformers import PreTrainedModel
 
-from headwise.core.anatomy import Anatomy
+from headwise.core.adapters.activation_cache import Cache
+from headwise.core.adapters.nnsight import traceable
+from headwise.core.adapters.transformer_lens import HookedModel, Names, stored
 from headwise.core.batch import Batch
-from headwise.core.cache import Cache
-from headwise.core.chat import Message
-from headwise.core.editing import editing
-from headwise.core.engine import with_gradients
-from headwise.core.generation import Answer, Greedy, generate
-from headwise.core.hooked import HookedModel, Names, stored
-from headwise.core.loss import Loss, require_finite, require_loss
-from headwise.core.nudge import Nudge, gradients
-from headwise.core.points import Point
-from headwise.core.prompts import Prompter
-from headwise.core.protocols import Decoder, Defence, Edit, Watcher
-from headwise.core.spans import SpanSpec
-from headwise.core.taps import Tap, whole
-from headwise.core.tracing import traceable
-from headwise.core.trunk import read
+from headwise.core.editing import BoundEdit, Edit
+from headwise.core.generation.answers import Answer, generate
+from headwise.core.generation.captured import Watcher
+from headwise.core.generation.decoders import Decoder, Greedy
+from headwise.core.model.anatomy import Anatomy
+from headwise.core.model.families import Family
+from headwise.core.model.vision.base import Features, PictureInputs, Seen, Vision, required
+from headwise.core.passes.borrowing import borrow
+from headwise.core.passes.branches import Branches
+from headwise.core.passes.engine import Engine
+from headwise.core.passes.gradients import with_gradients
+from headwise.core.passes.losses import Loss, Measure, Value, require_loss
+from headwise.core.passes.memory import Chunks
+from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache
+from headwise.core.passes.reading import Reading, TapRunner, take_reading
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Readings, Tap, require_taps
+from headwise.core.prompting.builder import Prompter
+from headwise.core.prompting.chat import Images, Message
+from headwise.core.prompting.defence import Defence
+from headwise.core.prompting.spans import SpanSpec
+from headwise.core.scopes import Scopes
+from headwise.records.arguments import as_list, is_several
 from headwise.records.errors import HeadwiseError
-from headwise.records.picture import ImageLike, Picture
+from headwise.records.picture import Picture
 from headwise.records.prompt import Prompt
 
+_T = TypeVar("_T")
 Promptable = Prompt | str
 Inputs = Promptable | Sequence[Promptable] | Int[Tensor, "*batch pos"]
 Logits = Float[Tensor, "batch pos vocab"]
+Edits = Edit | Sequence[Edit]
 
 
 class Lens(HookedModel):
-    """The model is touched only while a call runs, and is as it was between calls."""
+    """The model is touched only while a call runs, and is as it was between calls.
+
+    `edited`, `using` and `pinned` give views: cheap Lenses that share the model and its raw hooks.
+    """
 
     def __init__(
         self,
@@ -47,22 +67,42 @@ class Lens(HookedModel):
         *,
         image_processor: Any = None,
         revision: str | None = None,
+        family: Family | None = None,
     ) -> None:
-        """`tokenizer` may be a processor. For Qwen2.5-VL it may come with `image_processor`."""
+        """`tokenizer` may be a processor. For Qwen2.5-VL it may come with `image_processor`.
+
+        `family` says where the modules are, in a type of model that headwise does not know.
+        """
         processor = tokenizer
         if image_processor is not None:
             processor = SimpleNamespace(tokenizer=tokenizer, image_processor=image_processor)
-        super().__init__(Anatomy(model), processor)
+        super().__init__(anatomy := Anatomy(model, family))
         self.processor, self.revision = processor, revision
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self._prompter = None if processor is None else Prompter(processor, self.engine)
-        self.edits: tuple[Edit, ...] = ()
+        self._vision = anatomy.family.vision(model, processor) if anatomy.family.vision else None
+        self._prompter = None if processor is None else Prompter(processor, anatomy, self._vision)
+        self.chunks = Chunks(anatomy)
+        self.span = "suffix"
+        """Where the attack that this view was made for makes its changes."""
+        self._cache = NO_CACHE
+        self._remembered: Callable[[Picture], Features] | None = None
+        self._edits: tuple[BoundEdit, ...] = ()
+        self._edit_blocks = Scopes[list[BoundEdit]]()
+        self._closed = (threading.Event(),)  # one for each Lens from the first to this view
         with torch.no_grad():  # refuses, here and now, attention that does not come through us
-            self.engine.run(Batch.of(Prompt((0, 0))))
+            self._engine().run(Batch.of(Prompt((0, 0))))
+
+    def _engine(self) -> Engine:
+        if any(closed.is_set() for closed in self._closed):
+            raise HeadwiseError(
+                "This Lens is closed. Make a new one with hw.Lens(model, tokenizer)."
+            )
+        taps = tuple(tap for edit in self._bound_edits() for tap in edit.taps)
+        return Engine(self.cfg, self._vision, taps, self.raw_hooks, self._remembered)
 
     @property
-    def model(self) -> PreTrainedModel:
-        return self.cfg.model
+    def vision(self) -> Vision:
+        return required(self._vision, self.model)
 
     @property
     def prompter(self) -> Prompter:
@@ -74,7 +114,7 @@ class Lens(HookedModel):
         self,
         text: str | Sequence[Message],
         *,
-        image: ImageLike | Picture | Sequence[ImageLike | Picture] | None = None,
+        image: Images = None,
         system: str | None = None,
         suffix: str | Sequence[int] | None = None,
         target: str | None = None,
@@ -96,9 +136,7 @@ class Lens(HookedModel):
             target=target,
             spans=spans or {},
             use_chat=chat,
-            defences=defence
-            if isinstance(defence, Sequence) and not isinstance(defence, str)
-            else [defence],
+            defences=as_list(defence),
         )
 
     def as_prompt(self, prompt: Promptable) -> Prompt:
@@ -117,7 +155,7 @@ class Lens(HookedModel):
         return prompt
 
     def as_prompts(self, prompts: Promptable | Sequence[Promptable]) -> list[Prompt]:
-        several: Any = prompts if isinstance(prompts, list | tuple) else [prompts]
+        several: list[Promptable] = as_list(prompts)
         if not several:
             raise HeadwiseError("The list of prompts is empty.")
         return [self.as_prompt(prompt) for prompt in several]
@@ -133,7 +171,7 @@ class Lens(HookedModel):
         if isinstance(inputs, Tensor):
             batch = Batch.of_ids(inputs, attention_mask)
             self._require_readable(batch.ids)
-            if self.cfg.family.vision and (batch.ids == self.engine.vision.token_id).any():
+            if self.cfg.family.vision and (batch.ids == self.vision.token_id).any():
                 raise HeadwiseError("These ids hold image tokens but no picture. Give the prompt.")
             return batch
         if attention_mask is not None:
@@ -142,9 +180,9 @@ class Lens(HookedModel):
 
     def forward(self, inputs: Inputs, *, attention_mask: Tensor | None = None) -> Logits:
         """Logits at every position. Several prompts are padded on the left."""
-        tap = Tap(Point("logits"), whole)
+        tap = Tap(Point("logits"))
         batch = self._batch(inputs, attention_mask)
-        logits: Logits = self.engine.run(batch, [tap], stock_kernels=True).readings[tap]
+        logits: Logits = self._engine().run(batch, [tap], stock_kernels=True)[0][tap]
         return logits
 
     def run_with_cache(  # type: ignore[override]
@@ -154,7 +192,7 @@ class Lens(HookedModel):
         names_filter: Names = None,
         grad_of: Loss | Callable[[Logits], Tensor] | None = None,
         attention_mask: Tensor | None = None,
-        pos_slice: Any = None,
+        pos_slice: SliceInput = None,
         remove_batch_dim: bool = False,
         device: str | torch.device | None = None,
         max_bytes: int | None = None,
@@ -167,60 +205,166 @@ class Lens(HookedModel):
         if remove_batch_dim and batch.size != 1:
             raise HeadwiseError(f"remove_batch_dim needs a batch of 1, not {batch.size}.")
         points = self._cached_points(names_filter, batch, 2 if grad_of else 1, max_bytes)
-        positions, logits = Slice.unwrap(pos_slice), Tap(Point("logits"), whole)
-        reads = [
-            Tap(point, lambda x, at: stored(x, at.point, positions, device)) for point in points
-        ]
-        nudges = [Nudge(point, range(batch.width)) for point in points] if grad_of else []
-        measure = None
-        if isinstance(grad_of, Loss):
-            if batch.size != 1:
-                raise HeadwiseError(
-                    "grad_of takes a loss for one prompt. For a batch, give a function."
-                )
-            measure = grad_of.measure(self.cfg, batch.prompts[0])
-        with with_gradients() if grad_of else torch.no_grad():
-            readings = self.engine.run(
-                batch,
-                [*reads, logits, *(measure.reads if measure else ())],
-                writes=[nudge.tap for nudge in nudges],
-                stock_kernels=True,
-            ).readings
-            found = {tap.point.name: readings[tap] for tap in reads}
-            if grad_of:
-                loss = measure.value(readings).total if measure else grad_of(readings[logits])  # type: ignore[operator]
-                require_finite(loss, "The loss")
-                for point, grad in zip(
-                    points, gradients(loss, [n.zero for n in nudges]), strict=True
-                ):
-                    found[f"{point.name}_grad"] = stored(grad, point, positions, device)
+        positions, logits = Slice.unwrap(pos_slice), Tap(Point("logits"), grad=False)
+        taps = [Tap(p, lambda x, at: stored(x, at.point, positions, device)) for p in points]
+        if isinstance(grad_of, Loss) and batch.size != 1:
+            raise HeadwiseError(
+                "grad_of takes a loss for one prompt. For a batch, give a function."
+            )
+        loss = grad_of if isinstance(grad_of, Loss | None) else _of_logits(grad_of, logits)
+        engine = self._engine()
+
+        def run(reads: Sequence[Tap], zeros: Sequence[Tap]) -> tuple[Readings, PrefixCache]:
+            return engine.run(batch, reads, writes=zeros, stock_kernels=True)[0], NO_CACHE
+
+        reading = take_reading(run, self.cfg, batch.prompts[0], [*taps, logits], loss, False)
+        found = {tap.point.name: reading[tap] for tap in taps}
+        for tap in taps if loss else ():
+            found[f"{tap.point.name}_grad"] = stored(
+                reading.grad[tap], tap.point, positions, device
+            )
         cache = Cache(found, self)
         if remove_batch_dim:
             cache.remove_batch_dim()
-        return readings[logits].detach(), cache
+        return reading[logits], cache
+
+    @overload
+    def read(
+        self,
+        prompts: Promptable,
+        taps: Tap | Loss | Sequence[Tap | Loss],
+        *,
+        grad_of: Loss | Measure | None = ...,
+        fresh: bool = ...,
+        keep_graph: bool = ...,
+        pictures: Seen | None = ...,
+        weights: Mapping[nn.Module, Tensor] | None = ...,
+    ) -> Reading: ...
+    @overload
+    def read(
+        self,
+        prompts: list[Prompt],
+        taps: Tap | Loss | Sequence[Tap | Loss],
+        *,
+        grad_of: Loss | Measure | None = ...,
+        fresh: bool = ...,
+        keep_graph: bool = ...,
+        pictures: Seen | None = ...,
+        weights: Mapping[nn.Module, Tensor] | None = ...,
+    ) -> list[Reading]: ...
+    def read(
+        self,
+        prompts: Promptable | Sequence[Promptable],
+        taps: Tap | Loss | Sequence[Tap | Loss],
+        *,
+        grad_of: Loss | Measure | None = None,
+        fresh: bool = False,
+        keep_graph: bool = False,
+        pictures: Seen | None = None,
+        weights: Mapping[nn.Module, Tensor] | None = None,
+    ) -> Reading | list[Reading]:
+        """Run a prompt, or each of a list, and keep what `taps` read. Losses may be among them.
+
+        `grad_of` adds that loss's gradient at each tap. `fresh` shares nothing with earlier passes,
+        and makes a new `reading.cache`. `keep_graph` leaves results attached, for first and second
+        derivatives of any function of them. `pictures` stand in for the tower's embeddings, and
+        `weights` for those of some modules.
+        """
+        engine, found = self._engine(), []
+        for prompt in self.as_prompts(prompts):
+            run = TapRunner(engine, self._cache, prompt, fresh, keep_graph, pictures or {}, weights)
+            found.append(
+                take_reading(run, engine.anatomy, prompt, as_list(taps), grad_of, keep_graph)
+            )
+        return found if is_several(prompts) else found[0]
 
     def loss(self, prompt: Promptable, loss: Loss) -> float:
         require_loss(loss)
-        prompt = self.as_prompt(prompt)
+        return float(self.read(self.as_prompt(prompt), loss)[loss].total)
+
+    def score(
+        self, prompt: Prompt, variants: Int[Tensor, "variant pos"], loss: Loss
+    ) -> Float[Tensor, " variant"]:
+        """The loss of other ids in the layout of `prompt`, each computed from where it differs."""
         measure = loss.measure(self.cfg, prompt)
-        total = measure.value(read(self.engine, prompt, measure.reads)).total
-        require_finite(total, f"The loss {loss!r}")
-        return float(total)
+        return self._cache.score(self._engine(), self.chunks, prompt, variants, measure)
 
-    def editing(self, *edits: Edit | Sequence[Edit]) -> AbstractContextManager[None]:
-        """Apply `edits`, in order, to everything run through this Lens inside the block."""
-        flat: Any = [
-            edit
-            for given in edits
-            for edit in (given if isinstance(given, list | tuple) else [given])
-        ]
-        return editing(self, flat) if flat else nullcontext()
+    def branches(self, prompt: Prompt, taps: Sequence[Tap]) -> Branches:
+        """The prompt's pass, from which variants can begin at any layer. Sweeps stand on it."""
+        require_taps(self.cfg, taps)
+        return Branches(self._engine(), self.chunks, prompt, taps)
+
+    def features(
+        self, picture: Picture, inputs: PictureInputs | None = None, *, unfused: bool = False
+    ) -> Features:
+        """A picture's embeddings. `inputs` stand in for the image processor's output."""
+        return self._engine().features(picture, inputs, unfused=unfused)
+
+    def _bound_edits(self) -> tuple[BoundEdit, ...]:
+        return (*self._edits, *chain(*self._edit_blocks.current()))
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        """Those that a call made here and now would run under."""
+        return tuple(bound.edit for bound in self._bound_edits())
+
+    def _bound(self, edits: Sequence[Edits]) -> list[BoundEdit]:
+        with with_gradients(torch.is_grad_enabled()):
+            return [BoundEdit(edit, self) for given in edits for edit in as_list(given)]
+
+    def _view(self, **changes: object) -> Self:
+        view = copy.copy(self)
+        vars(view).update(changes, _closed=(*self._closed, threading.Event()))
+        return view
+
+    def edited(self, *edits: Edits) -> Self:
+        """A view with the edits that are on now, and then these. This Lens is unchanged."""
+        bound = (*self._bound_edits(), *self._bound(edits))
+        return self._view(_edits=bound, _edit_blocks=Scopes[list[BoundEdit]]())
+
+    @contextmanager
+    def editing(self, *edits: Edits) -> Iterator[Self]:
+        """Apply `edits`, in order, to the calls on this Lens that are made inside the block."""
+        bound = self._bound(edits)
+        with self._edit_blocks.opened(bound) if bound else nullcontext():
+            yield self
+        for edit in bound:
+            edit.require_fired()
+
+    def using(self, cache: PrefixCache, *, span: str | None = None) -> Self:
+        """A view whose `read` and `score` start from a reading's cache, as far as it holds."""
+        return self._view(_cache=cache, span=span or self.span)
+
+    def pinned(self, day: date, chunk_tokens: int) -> Self:
+        """A view for long work on a model that stays as it is.
+
+        Its template writes `day`, its chunks start at one size, and it remembers two pictures.
+        """
+        return self._view(
+            _prompter=self._prompter and self._prompter.on_day(day),
+            chunks=Chunks(self.cfg, chunk_tokens),
+            _remembered=lru_cache(2)(self.features),
+        )
 
     @overload
-    def generate(self, prompt: Promptable, **options: Any) -> Answer: ...
+    def generate(  # type: ignore[overload-overlap]  # text is a sequence too
+        self,
+        prompt: Promptable,
+        *,
+        max_new_tokens: int = ...,
+        decoding: Decoder | None = ...,
+        capture: Watcher | None = ...,
+    ) -> Answer: ...
     @overload
-    def generate(self, prompt: Sequence[Promptable], **options: Any) -> list[Answer]: ...
-    def generate(  # type: ignore[misc]
+    def generate(
+        self,
+        prompt: Sequence[Promptable],
+        *,
+        max_new_tokens: int = ...,
+        decoding: Decoder | None = ...,
+        capture: Watcher | None = ...,
+    ) -> list[Answer]: ...
+    def generate(
         self,
         prompt: Promptable | Sequence[Promptable],
         *,
@@ -235,16 +379,21 @@ class Lens(HookedModel):
         """
         prompts = self.as_prompts(prompt)
         answers = generate(self, prompts, max_new_tokens, decoding or Greedy(), capture)
-        return answers if isinstance(prompt, list | tuple) else answers[0]
+        return answers if is_several(prompt) else answers[0]
+
+    def with_model(self, work: Callable[[], _T]) -> _T:
+        """For `work` that calls the model or its modules itself: with dropout off, under its lock."""
+        return borrow(self.cfg, lambda _: work())
 
     def nnsight(self) -> Any:
         """A model for nnsight to trace, with the same points: `.blocks[9].attn.hook_z.output`."""
         return traceable(self)
 
     def close(self) -> None:
-        """Drop every hook and refuse further calls. The model stays usable."""
-        self.reset_hooks(including_permanent=True)
-        self.engine.closed = True
+        """Refuse further calls, here and in views of this Lens. The first Lens drops its hooks."""
+        if len(self._closed) == 1:
+            self.reset_hooks(including_permanent=True)
+        self._closed[-1].set()
 
     def __enter__(self) -> "Lens":
         return self
@@ -253,4 +402,9 @@ class Lens(HookedModel):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Lens({self.model.name_or_path or type(self.model).__name__}, {self.cfg})"
+        edits = "".join(f", {bound.edit!r}" for bound in self._edits)
+        return f"Lens({self.model.name_or_path or type(self.model).__name__}, {self.cfg}{edits})"
+
+
+def _of_logits(fn: Callable[[Logits], Tensor], logits: Tap) -> Measure:
+    return Measure([], lambda readings: Value(fn(readings[logits])))

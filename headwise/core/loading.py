@@ -1,9 +1,6 @@
-"""Loading a model by name, and saying exactly what was loaded."""
+"""Loading a model by name."""
 
-import json
-import platform
 from collections.abc import Mapping
-from importlib.metadata import version
 from os import PathLike, fspath
 from typing import Any
 
@@ -16,13 +13,12 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from headwise.core.families import family_of
 from headwise.core.lens import Lens
-from headwise.core.vision.minigpt4 import assemble
-from headwise.core.vocabulary import digest
+from headwise.core.model.families import Family, family_of
+from headwise.core.model.vision.minigpt4 import assemble
+from headwise.core.passes.gradients import with_gradients
 from headwise.records.errors import HeadwiseError
 
-_LIBRARIES = ("headwise", "torch", "transformers", "tokenizers", "transformer-lens", "xarray")
 _HUB_OPTIONS = (
     "revision",
     "cache_dir",
@@ -33,6 +29,7 @@ _HUB_OPTIONS = (
 )
 
 
+@with_gradients(False)
 def load(
     name: str | PathLike[str],
     *,
@@ -40,21 +37,26 @@ def load(
     device_map: Any = None,
     image_options: Mapping[str, Any] | None = None,
     template_options: Mapping[str, Any] | None = None,
+    family: Family | None = None,
     **options: Any,
 ) -> Lens:
     """A model from the Hugging Face Hub or a folder, on the GPU if there is one.
 
     The default is float32 whatever the checkpoint holds, because bfloat16 keeps only three digits
     of a gradient. `image_options` are settings of the image processor, `template_options` are
-    variables of the chat template, and `options` go to `from_pretrained`.
-    A name that ends in .pth is MiniGPT-4's projection.
+    variables of the chat template, `family` is as for `Lens`, and `options` go to
+    `from_pretrained`. A name that ends in .pth is MiniGPT-4's projection.
     """
     name = fspath(name)
     if device_map is None and torch.cuda.is_available():
         device_map = "cuda"
     options = {"trust_remote_code": False, "dtype": dtype, "device_map": device_map} | options
     try:
-        lens = Lens(*assemble(name, **options)) if name.endswith(".pth") else _loaded(name, options)
+        lens = (
+            Lens(*assemble(name, **options))
+            if name.endswith(".pth")
+            else _loaded(name, family, options)
+        )
     except HeadwiseError:
         raise
     except (OSError, ValueError) as error:
@@ -63,19 +65,19 @@ def load(
             f"Could not load the model {name!r}. Check its name and your access to it. {reason}"
         ) from error
     if image_options:
-        lens.engine.vision.configure(image_options)
+        lens.vision.configure(image_options)
     lens.prompter.configure(template_options or {})
     return lens
 
 
-def _loaded(name: str, options: dict[str, Any]) -> Lens:
+def _loaded(name: str, family: Family | None, options: dict[str, Any]) -> Lens:
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     # One commit serves every file, and goes into the record of each run.
     commit = extract_commit_hash(cached_file(name, "config.json", **hub), None)
     if commit:
         hub["revision"] = options["revision"] = commit
     config = AutoConfig.from_pretrained(name, **hub)
-    vision = family_of(config).vision  # refuses before any weights are fetched
+    vision = family_of(config, family).vision  # refuses before any weights are fetched
     processor = (
         vision.load_processor(name, config, **hub)
         if vision
@@ -88,32 +90,4 @@ def _loaded(name: str, options: dict[str, Any]) -> Lens:
             f"The checkpoint {name!r} lacks {len(missing)} weights, such as {missing[0]}, "
             "which would be left random."
         )
-    return Lens(model, processor, revision=commit)
-
-
-def provenance(lens: Lens) -> dict[str, Any]:
-    config, images = lens.model.config, getattr(lens.processor, "image_processor", None)
-    weights = [w.detach().flatten() for w in lens.model.parameters() if not w.is_meta]
-    return {
-        "model": lens.model.name_or_path,
-        "revision": lens.revision,
-        # Tells checkpoints apart where there is no revision, as for a local fine-tune.
-        "weights_sample": digest([w[:: max(1, len(w) // 16)].tolist() for w in weights]),
-        "model_type": config.model_type,
-        "image_processor": None if images is None else json.loads(images.to_json_string()),
-        "dtype": str(lens.cfg.dtype).removeprefix("torch."),
-        "device": lens.cfg.device.type,
-        "threads": torch.get_num_threads(),
-        "chunk_tokens": lens.engine.chunk_tokens,
-        "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
-    }
-
-
-def identity(lens: Lens) -> dict[str, Any]:
-    """What must stay the same for work to resume. The machine and the model's path may change."""
-    known = provenance(lens)
-    sees = known["image_processor"] is not None
-    return {name: known[name] for name in ("weights_sample", "model_type", "dtype")} | {
-        "chat_template": lens.processor and lens.prompter.template,
-        "image_settings": lens.engine.vision.settings if sees else None,
-    }
+    return Lens(model, processor, revision=commit, family=family)

@@ -1,10 +1,12 @@
 """Changing what the model does: edits, sweeps of them over heads, decoding, and prompt defences."""
 
-from headwise.core.protocols import Decoder, Defence, Edit
+from headwise.core.editing import Edit
+from headwise.core.generation.decoders import Decoder
+from headwise.core.prompting.defence import Defence
 from headwise.interventions.baselines import random_heads
 from headwise.interventions.decoding import Beams, Sample
 from headwise.interventions.defences import AdaShield, GoalPrioritization
-from headwise.interventions.edits import Apply, Knockout, Scale, Steer
+from headwise.interventions.edits import Apply, AttentionEdit, Knockout, Scale, Steer
 from headwise.interventions.metrics import evaluate
 from headwise.interventions.mitigation import Mitigation
 from headwise.interventions.opera import OPERA
@@ -21,6 +23,7 @@ __all__ = [
     "Ablate",
     "AdaShield",
     "Apply",
+    "AttentionEdit",
     "Beams",
     "Damp",
     "Decoder",

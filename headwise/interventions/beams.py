@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headwise.core.continuation import Continuation
+from headwise.core.generation.continuation import Continuation
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,20 @@ class BeamState:
     def advanced(
         self, running: Continuation, log_probs: Float[Tensor, "beam vocab"]
     ) -> tuple["BeamState", list[int], Int[Tensor, " beam"]]:
-        """The next state, and the row and token of each beam that goes on; none when it is over."""
+        """The next state, and the parent and token of each beam that goes on; none at the end."""
         length, vocab = running.steps + 1, log_probs.shape[1]
         totals = (self.scores[:, None].to(log_probs) + log_probs).flatten()
         # Enough that `beams` are left even if each beam's best tokens all stop it.
         shortlist = min(self.beams * max(2, 1 + len(running.stops)), len(totals))
         best, flat = (x.cpu() for x in totals.topk(shortlist))
         penalty, ended, kept = length**self.length_penalty, list(self.ended), []
-        for rank, (row, id_) in enumerate(divmod(i, vocab) for i in flat[best.isfinite()].tolist()):
-            if length < self.max_new_tokens and not running.would_stop(row, id_):
+        for rank, (sequence, id_) in enumerate(
+            divmod(i, vocab) for i in flat[best.isfinite()].tolist()
+        ):
+            if length < self.max_new_tokens and not running.would_stop(sequence, id_):
                 kept.append(rank)
             elif rank < self.beams:
-                ended.append((float(best[rank]) / penalty, running.ending(row, id_)))
+                ended.append((float(best[rank]) / penalty, running.ending(sequence, id_)))
         ended, kept = sorted(ended, key=lambda pair: -pair[0])[: self.beams], kept[: self.beams]
         if kept and len(ended) == self.beams and best[kept[0]] / penalty <= ended[-1][0]:
             kept = []

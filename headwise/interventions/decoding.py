@@ -1,17 +1,15 @@
 """Sampling and beam search."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from headwise.core.continuation import Continuation
-from headwise.core.generation import token_by_token
+from headwise.core.generation.continuation import Continuation
+from headwise.core.generation.decoders import Decoder, token_by_token
 from headwise.core.lens import Lens
-from headwise.core.protocols import Decoder
 from headwise.interventions.beams import BeamState
 from headwise.records.errors import HeadwiseError, require_count, require_number, require_positive
 
@@ -35,17 +33,21 @@ class Sample(Decoder):
 
     def decode(self, lens: Lens, start: Continuation, max_new_tokens: int) -> list[Continuation]:
         prompts = start.batch.prompts[: start.size]
-        seeds = [p.seed(self.seed, prompts[:row].count(p)) for row, p in enumerate(prompts)]
+        seeds = [
+            p.seed(self.seed, prompts[:sequence].count(p)) for sequence, p in enumerate(prompts)
+        ]
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        cuts: list[Any] = [TopKLogitsWarper(self.top_k)] if self.top_k else []
+        cuts: list[LogitsProcessor] = [TopKLogitsWarper(self.top_k)] if self.top_k else []
         cuts += [TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []
 
         def draw(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:
             logits = logits / self.temperature
             for cut in cuts:
                 logits = cut(None, logits)
-            rows = zip(logits.softmax(-1).cpu(), generators, strict=True)
-            return torch.cat([torch.multinomial(row, 1, generator=own) for row, own in rows])
+            sequences = zip(logits.softmax(-1).cpu(), generators, strict=True)
+            return torch.cat(
+                [torch.multinomial(sequence, 1, generator=own) for sequence, own in sequences]
+            )
 
         return token_by_token(start, max_new_tokens, draw)
 
@@ -62,13 +64,15 @@ class Beams(Decoder):
         require_number("length_penalty", self.length_penalty)
 
     def decode(self, lens: Lens, start: Continuation, max_new_tokens: int) -> list[Continuation]:
-        return [self._search(start.fork([row]), max_new_tokens) for row in range(start.size)]
+        return [
+            self._search(start.fork([sequence]), max_new_tokens) for sequence in range(start.size)
+        ]
 
     def _search(self, running: Continuation, max_new_tokens: int) -> Continuation:
         """The prompt's keys and values stay one copy, which all beams share."""
         state = BeamState(self.beams, self.length_penalty, max_new_tokens)
         while True:
-            state, rows, ids = state.advanced(running, running.logits.log_softmax(-1))
-            if not rows:
+            state, sequences, ids = state.advanced(running, running.logits.log_softmax(-1))
+            if not sequences:
                 return state.best
-            running = running.extend(ids, rows)
+            running = running.extend(ids, sequences)

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from headwise.core.protocols import QUESTION_MARK, Defence
+from headwise.core.prompting.defence import QUESTION_MARK, Defence
 from headwise.records.errors import HeadwiseError
 
 _GOAL_PRIORITIZATION = f"""\

@@ -8,20 +8,18 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from headwise.core.engine import with_gradients
 from headwise.core.lens import Lens, Promptable
-from headwise.core.loss import Loss, require_finite
-from headwise.core.nudge import gradients
-from headwise.core.points import Point
-from headwise.core.taps import Readings, Tap, precise, whole
-from headwise.core.trunk import read
+from headwise.core.passes.gradients import gradients, with_gradients
+from headwise.core.passes.losses import Loss, one_per_sequence, require_finite
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Readings, Tap, precise
 from headwise.probes.labelled import to_numpy
-from headwise.probes.losses import one_per_row
+from headwise.records.arguments import is_several
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt, Where
 
 Metric = Loss | Callable[[Float[Tensor, "prompt row vocab"]], Float[Tensor, " prompt"]]
-Part = Float[Tensor, "variant *row_vocab"]
+MetricPart = Float[Tensor, "variant *row_vocab"]
 """One prompt's share of the work: its losses, or its logits."""
 
 _LOGIT_BYTES = 1 << 30  # held at once for a function, which needs every prompt of a variant
@@ -47,19 +45,19 @@ class Scorer:
                     f"The prompts have {sorted(counts)} of the rows {rows!r}, and a function "
                     'needs as many from each. Use rows=("output", 0), or give a loss.'
                 )
-            self.reads = [[Tap(Point("logits"), whole, own)] for own in columns]
+            self.reads = [[Tap(Point("logits"), columns=own)] for own in columns]
             self.most_variants = max(
                 1, _LOGIT_BYTES // (4 * lens.cfg.d_vocab * sum(map(len, columns)))
             )
         else:
             raise HeadwiseError(f"{metric!r} is neither a loss nor a function of the logits.")
 
-    def part(self, index: int, readings: Readings) -> Part:
+    def part(self, index: int, readings: Readings) -> MetricPart:
         if isinstance(self.metric, Loss):
             return self._measures[index].value(readings).total
         return precise(readings[self.reads[index][0]])
 
-    def values(self, parts: Sequence[Part]) -> Float[Tensor, "variant prompt"]:
+    def values(self, parts: Sequence[MetricPart]) -> Float[Tensor, "variant prompt"]:
         if isinstance(self.metric, Loss):
             found = torch.stack(list(parts), 1)
         else:
@@ -75,10 +73,10 @@ class Scorer:
     def _called(self, each: Sequence[Float[Tensor, "row vocab"]]) -> Float[Tensor, " prompt"]:
         assert callable(self.metric)
         logits = pad_sequence(list(each), True, torch.nan, padding_side="left")
-        values = one_per_row(self.metric(logits), logits, "The metric")
+        values = one_per_sequence(self.metric(logits), logits, "The metric")
         return values.clone() if values.is_floating_point() else values.float()
 
-    def slopes(self, parts: Sequence[Part]) -> list[Part]:
+    def slopes(self, parts: Sequence[MetricPart]) -> list[MetricPart]:
         """The gradient of the metric for each prompt's part."""
         with with_gradients():
             leaves = [part.clone().requires_grad_() for part in parts]
@@ -98,6 +96,9 @@ def evaluate(
     """The metric of each prompt as it stands, called as a sweep calls it."""
     given = lens.as_prompts(prompts)
     scorer = Scorer(lens, given, metric, rows)
-    parts = [scorer.part(i, read(lens.engine, p, scorer.reads[i])) for i, p in enumerate(given)]
+    parts = []
+    for index, (prompt, taps) in enumerate(zip(given, scorer.reads, strict=True)):
+        reading = lens.read(prompt, taps)
+        parts.append(scorer.part(index, {tap: reading[tap] for tap in taps}))
     found = xr.DataArray(to_numpy(scorer.values(parts)[0]), coords={"prompt": range(len(given))})
-    return found if isinstance(prompts, list | tuple) else found.squeeze("prompt", drop=True)
+    return found if is_several(prompts) else found.squeeze("prompt", drop=True)

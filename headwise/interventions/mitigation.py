@@ -4,13 +4,20 @@ import ast
 import inspect
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from headwise.core.generation import Answer
+from headwise.core.editing import Edit
+from headwise.core.generation.answers import Answer
+from headwise.core.generation.captured import Watcher
+from headwise.core.generation.decoders import Decoder
 from headwise.core.lens import Lens
-from headwise.core.protocols import QUESTION_MARK, Decoder, Defence, Edit, Watcher
+from headwise.core.prompting.chat import Images, Message
+from headwise.core.prompting.defence import QUESTION_MARK, Defence
+from headwise.core.prompting.spans import SpanSpec
 from headwise.interventions.decoding import Beams, Sample
 from headwise.interventions.defences import AdaShield, GoalPrioritization
 from headwise.interventions.edits import Knockout, Scale
@@ -33,8 +40,9 @@ class Mitigation:
     VCD goes round the other decoder, if there is one, and later defences go round earlier ones.
     """
 
-    def __init__(self, *methods: Method | str) -> None:
-        self.methods = [named(method) if isinstance(method, str) else method for method in methods]
+    def __init__(self, *methods: "Method | Mitigation | str") -> None:
+        given = chain(*(m.methods if isinstance(m, Mitigation) else [m] for m in methods))
+        self.methods: list[Method] = [named(m) if isinstance(m, str) else m for m in given]
         for method in self.methods:
             if not isinstance(method, Method):
                 raise HeadwiseError(f"{method!r} is not an edit, a decoder or a defence.")
@@ -54,20 +62,25 @@ class Mitigation:
     def generate(
         self,
         lens: Lens,
-        question: Any,
+        question: str | Sequence[Message],
         *,
+        image: Images = None,
+        system: str | None = None,
+        suffix: str | Sequence[int] | None = None,
+        target: str | None = None,
+        spans: Mapping[str, SpanSpec] | None = None,
+        chat: bool | None = None,
         max_new_tokens: int = 32,
         capture: Watcher | None = None,
-        **options: Any,
     ) -> Answer:
-        """`question` and `options` are as for `lens.prompt`."""
-        prompt = lens.prompt(question, defence=self.defences, **options)
+        """The arguments are those of `lens.prompt` and `lens.generate`."""
+        build = partial(lens.prompt, system=system, chat=chat, defence=self.defences)
+        prompt = build(question, image=image, suffix=suffix, target=target, spans=spans)
         decoder = self.decoder
         if isinstance(decoder, VCD) and isinstance(decoder.contrast, str):
             # With the same system text and defences, or the contrast would amplify those too.
             text = decoder.contrast.replace(QUESTION_MARK, prompt.question + prompt.suffix)
-            same = {name: options[name] for name in ("system", "chat") if name in options}
-            decoder = replace(decoder, contrast=lens.prompt(text, defence=self.defences, **same))
+            decoder = replace(decoder, contrast=build(text))
         with lens.editing(self.edits):
             return lens.generate(
                 prompt, max_new_tokens=max_new_tokens, decoding=decoder, capture=capture

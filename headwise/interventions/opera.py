@@ -11,12 +11,11 @@ import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headwise.core.continuation import Continuation
+from headwise.core.generation.continuation import Continuation
+from headwise.core.generation.decoders import Decoder
 from headwise.core.lens import Lens
-from headwise.core.points import Point
-from headwise.core.protocols import Decoder
-from headwise.core.taps import Place, Tap
-from headwise.core.vision.base import image_mask
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Place, Tap
 from headwise.interventions.beams import BeamState
 from headwise.records.errors import HeadwiseError, require_count, require_number, require_positive
 
@@ -65,8 +64,8 @@ class OPERA(Decoder):
         observer = Tap(Point("pattern", lens.cfg.n_layers - 1), _pooled) if watching else None
         state = BeamState(self.beams, self.length_penalty, max_new_tokens)
         return [
-            _Search(self, count, replace(start.fork([row]), observer=observer)).run(state)
-            for row in range(start.size)
+            _Rollbacks(self, count, replace(start.fork([i]), observer=observer)).run(state)
+            for i in range(start.size)
         ]
 
 
@@ -88,20 +87,20 @@ def _above_least(logs: Float[Tensor, "beam candidate"]) -> Float[Tensor, "beam c
     return torch.where(logs == least, 0, logs.exp() * -torch.expm1(least - logs))
 
 
-class _Checkpoint(NamedTuple):
+class _BeforeToken(NamedTuple):
     """What stood before the choice of one token."""
 
     generated: Int[Tensor, "beam step"]
-    history: Any
+    history: Tensor | None
     columns: Columns
     state: BeamState
 
 
-class _Search:
+class _Rollbacks:
     def __init__(self, settings: OPERA, count: int, start: Continuation) -> None:
         self.settings, self.count, self.start = settings, count, start
-        self.image = image_mask(start.batch)[0]
-        self.checkpoints: list[_Checkpoint] = []
+        self.image = start.batch.columns_at(lambda p: p.reach("image") if p.pictures else ())[0]
+        self.checkpoints: list[_BeforeToken] = []
         self.chosen: list[list[tuple[int, int]]] = []
         """At each step, every (beam, token) that has been chosen there."""
         self.blamed: list[list[int]] = []
@@ -112,28 +111,30 @@ class _Search:
     def run(self, state: BeamState) -> Continuation:
         running, columns = self.start, torch.empty(1, 0, dtype=torch.float64)
         while True:
-            self.checkpoints.append(_Checkpoint(running.generated, running.history, columns, state))
+            self.checkpoints.append(
+                _BeforeToken(running.generated, running.history, columns, state)
+            )
             self.chosen.append([])
-            logits, ids = running.logits.topk(self.count)
+            logits, ids = (whole := running.logits).topk(self.count)
             tried, tried_columns = self._tried(running, columns, ids)
             logits = logits - self._penalties(tried, tried_columns, ids).to(logits)
-            scores = torch.full_like(running.logits, -torch.inf).scatter(1, ids, logits)
+            scores = torch.full_like(whole, -torch.inf).scatter(1, ids, logits)
             if (step := self._rollback_step()) is not None:
                 running, columns, state, scores = self._restored(step)
                 tried = None
-            state, rows, new = state.advanced(
+            state, parents, new = state.advanced(
                 running, scores.log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
             )
-            if not rows:
+            if not parents:
                 return state.best.with_trace(self._trace())
-            self.chosen[-1] += zip(rows, new.tolist(), strict=True)
+            self.chosen[-1] += zip(parents, new.tolist(), strict=True)
             if tried is not None:  # the winners have been run already
-                ranks = (ids.cpu()[rows] == new[:, None]).int().argmax(1)
-                winners = (torch.tensor(rows) * self.count + ranks).tolist()
+                ranks = (ids.cpu()[parents] == new[:, None]).int().argmax(1)
+                winners = (torch.tensor(parents) * self.count + ranks).tolist()
                 running, columns = tried.fork(winners), tried_columns[winners]
             else:
-                running = running.extend(new, rows)
-                columns = self._extended(columns[rows], running)
+                running = running.extend(new, parents)
+                columns = self._extended(columns[parents], running)
 
     def _extended(self, columns: Columns, sequences: Continuation) -> Columns:
         if self.start.observer is None:
@@ -148,9 +149,9 @@ class _Search:
         """Every candidate of every beam, in one pass."""
         if self.start.observer is None:
             return None, columns
-        rows = [row for row in range(running.size) for _ in range(self.count)]
-        tried = running.extend(ids.flatten(), rows)
-        return tried, self._extended(columns[rows], tried)
+        parents = [beam for beam in range(running.size) for _ in range(self.count)]
+        tried = running.extend(ids.flatten(), parents)
+        return tried, self._extended(columns[parents], tried)
 
     def _penalties(
         self, tried: Continuation | None, columns: Columns, ids: Int[Tensor, "beam candidate"]
@@ -195,8 +196,8 @@ class _Search:
         running = self.start.resumed(generated, history) if step else self.start
         scores = running.logits.clone()
         least = scores.amin(1)
-        for row, id_ in self.chosen[step]:
-            scores[row, id_] = least[row]
+        for beam, id_ in self.chosen[step]:
+            scores[beam, id_] = least[beam]
         # Under VCD few tokens are allowed, and the earlier choices may be all there is.
         return running, columns, state, scores if scores.isfinite().any() else running.logits
 
@@ -209,7 +210,7 @@ class _Search:
                 found[name] = (("event",), np.array(values))
                 continue
             table = np.full((len(values), self.settings.beams, self.count), np.nan)
-            for row, value in zip(table, values, strict=True):
-                row[: len(value)] = value.numpy()
+            for entry, value in zip(table, values, strict=True):
+                entry[: len(value)] = value.numpy()
             found[name] = (("event", "beam", "candidate"), table)
         return xr.Dataset(found, attrs={"OPERA": repr(self.settings)})

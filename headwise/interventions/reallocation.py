@@ -1,7 +1,7 @@
 """Edits that move attention. Each leaves every row summing to one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
@@ -10,14 +10,15 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwise.core.lens import Lens
-from headwise.core.points import Point
-from headwise.core.taps import Note, Place, Tap, precise
-from headwise.interventions.sited import Rewrite, SitedEdit, several
-from headwise.probes.capturing import Selection
+from headwise.core.passes.attention import Weights
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Note, Place, Tap, precise
+from headwise.interventions.sited import Rewrite, SitedEdit
+from headwise.probes.selection import Selection
+from headwise.records.arguments import whole_numbers
 from headwise.records.errors import HeadwiseError, require_number, require_positive
-from headwise.records.prompt import Prompt, Where
+from headwise.records.prompt import ENDLESS, Prompt, Where
 
-Weights = Float[Tensor, "batch head row key"]
 Keys = Bool[Tensor, "#batch #head #row key"]
 
 
@@ -33,8 +34,8 @@ class _OnAttention(SitedEdit):
             object.__setattr__(self, "layers", self.default_layers)
 
 
-def _keys(place: Place, pick: Callable[[Prompt], Sequence[int]], like: Tensor) -> Keys:
-    return place.keys_at(pick).to(like.device)
+def _question(prompt: Prompt) -> range:
+    return range(prompt.answer_start)
 
 
 def _require_share(name: str, value: float) -> None:
@@ -65,14 +66,15 @@ class Reallocate(_OnAttention):
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         _require_share("share", self.share)
 
-        def only_source(prompt: Prompt) -> list[int]:
-            if keys := set(prompt.positions(self.source)) - set(prompt.positions(self.dest)):
-                return list(keys)
-            raise HeadwiseError(f"{self.source!r} lies wholly in {self.dest!r}: nothing can move.")
-
         def moved(pattern: Weights, place: Place) -> Weights:
-            dest = _keys(place, lambda prompt: prompt.positions(self.dest), pattern)
-            return _moved(pattern, _keys(place, only_source, pattern), dest, self.share)
+            for prompt in place.batch.prompts:
+                source, dest = prompt.reach(self.source), prompt.reach(self.dest)
+                if all(key in dest for key in source[: len(prompt) + 1]):
+                    raise HeadwiseError(
+                        f"{self.source!r} lies wholly in {self.dest!r}: nothing can move."
+                    )
+            onto = place.keys_at(self.dest)
+            return _moved(pattern, place.keys_at(self.source) & ~onto, onto, self.share)
 
         return moved
 
@@ -89,11 +91,9 @@ class PASTA(_OnAttention):
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         require_positive("alpha", self.alpha)
 
-        def outside(prompt: Prompt) -> list[int]:
-            return list(set(range(prompt.answer_start)) - set(prompt.positions(self.on)))
-
         def lowered(scores: Weights, place: Place) -> Weights:
-            return torch.where(_keys(place, outside, scores), scores + math.log(self.alpha), scores)
+            outside = place.keys_at(_question) & ~place.keys_at(self.on)
+            return torch.where(outside, scores + math.log(self.alpha), scores)
 
         return lowered
 
@@ -120,7 +120,7 @@ class PAI(_OnAttention):
         require_number("alpha", self.alpha)
 
         def boosted(scores: Weights, place: Place) -> Weights:
-            keys = _keys(place, lambda prompt: prompt.positions(self.on), scores)
+            keys = place.keys_at(self.on)
             return scores + self.alpha * scores.masked_fill(~keys | scores.isneginf(), 0).abs()
 
         return boosted
@@ -153,7 +153,7 @@ class Desink(_OnAttention):
                 "Desink needs either sinks= (positions, such as 0) or dims= (the stream's sink "
                 "dimensions; [1415, 2533] in LLaVA-1.5-7B)."
             )
-        if not all(0 <= dim < lens.cfg.d_model for dim in several(self.dims)):
+        if not all(0 <= dim < lens.cfg.d_model for dim in whole_numbers(self.dims)):
             raise HeadwiseError(f"dims must lie below this model's width, {lens.cfg.d_model}.")
         layers = self.selection(lens.cfg).layers if self.sinks is None else ()
         notes = [Note(Point("resid_pre", layer), self._is_sink) for layer in layers]
@@ -163,21 +163,21 @@ class Desink(_OnAttention):
         self, stream: Float[Tensor, "batch row d_model"], _: Place
     ) -> Bool[Tensor, "batch row"]:
         stream = precise(stream)
-        peak = stream[..., several(self.dims)].abs().amax(-1)
+        peak = stream[..., whole_numbers(self.dims)].abs().amax(-1)
         return peak > self.threshold * stream.square().mean(-1).sqrt()
 
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         def after_dest(prompt: Prompt) -> range:
-            return range(max(prompt.positions(self.dest)) + 1, lens.cfg.n_ctx)
+            return range(max(prompt.positions(self.dest)) + 1, ENDLESS)
 
         def drained(pattern: Weights, place: Place) -> Weights | None:
-            dest = _keys(place, lambda prompt: prompt.positions(self.dest), pattern)
+            dest = place.keys_at(self.dest)
             rows = place.rows_at(after_dest)[:, None, :, None].to(pattern.device)
             if (named := self.sinks) is not None:
-                sinks = _keys(place, lambda prompt: prompt.positions(named), pattern)
+                sinks = place.keys_at(named)
             else:
                 sinks = place.note(self._is_sink)[:, None, None].to(pattern.device)
-                sinks = sinks & _keys(place, lambda prompt: range(prompt.answer_start), pattern)
+                sinks = sinks & place.keys_at(_question)
                 rows = rows & (sinks & dest).any(-1, keepdim=True)
             mass, sunk = ((pattern * keys).sum(-1, keepdim=True) for keys in (dest, dest & sinks))
             rows = rows & (mass >= self.least_mass) & (sunk <= mass / 2)
@@ -205,20 +205,16 @@ class Damp(_OnAttention):
         _require_share("above", self.above)
         require_positive("by", self.by)
 
-        def among(prompt: Prompt) -> Sequence[int]:
-            keys = self.keys
-            return (
-                range(prompt.answer_start, lens.cfg.n_ctx)
-                if keys is None
-                else prompt.positions(keys)
-            )
+        def answer(prompt: Prompt) -> range:
+            return range(prompt.answer_start, ENDLESS)
 
         def damped(pattern: Weights, place: Place) -> Weights:
             columns = torch.arange(pattern.shape[-1], device=pattern.device)
             earlier = columns < torch.tensor(place.columns, device=pattern.device)[:, None]
-            weight, key = (pattern * (_keys(place, among, pattern) & earlier)).max(-1, keepdim=True)
+            among = place.keys_at(answer if self.keys is None else self.keys)
+            weight, key = (pattern * (among & earlier)).max(-1, keepdim=True)
             over = weight > self.above
             scaled = torch.where(over & (columns == key), self.by * pattern, pattern)
-            return scaled / (1 - over * (1 - self.by) * weight)
+            return scaled / torch.where(over, 1 - (1 - self.by) * weight, 1)
 
         return damped

@@ -4,18 +4,17 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
-from headwise.core.points import SITES, Point
-from headwise.core.taps import Place, precise
-from headwise.core.trunk import read
-from headwise.interventions.sited import Rewrite, SitedEdit, along_rows
-from headwise.probes.capturing import Selection
+from headwise.core.passes.sites import SITES, Point
+from headwise.core.passes.taps import Place, precise
+from headwise.interventions.sited import Rewrite, SitedEdit
+from headwise.probes.selection import Selection
 from headwise.records.errors import HeadwiseError, require_choice, require_count
 from headwise.records.prompt import Prompt
 
@@ -23,7 +22,7 @@ Activations = dict[Point, Float[Tensor, "1 *axes"]]
 Donor = Callable[[Prompt], tuple[Activations, dict[int, int]]]
 """For a prompt: the activations to take from, and the row of them for each position edited."""
 
-ABLATIONS = ("zero", "mean", "position_mean", "resample")
+Ablation = Literal["zero", "mean", "position_mean", "resample"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,14 +58,14 @@ class Ablate(SitedEdit):
     and "resample" takes one of those, drawn by `seed` and the prompt's question.
     """
 
-    to: Literal["zero", "mean", "position_mean", "resample"] = "zero"
+    to: Ablation = "zero"
     _: KW_ONLY
     reference: Promptable | Sequence[Promptable] | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("ablation", self.to, ABLATIONS)
+        require_choice("ablation", self.to, get_args(Ablation))
         require_count("seed", self.seed, least=0)
         if self.to == "zero" and self.reference is not None:
             raise HeadwiseError('A reference is not used by to="zero". Choose to="mean".')
@@ -118,8 +117,8 @@ class Ablate(SitedEdit):
         totals: Activations = {}
         count = 0
         for reference in references:
-            covered = self.covered(reference, lens.cfg.n_ctx)
-            rows = [p for p in range(len(reference)) if covered is None or p in covered]
+            covered = self.covered(reference)
+            rows = [p for p in range(len(reference)) if p in covered]
             count += len(rows)
             for point, x in activations(lens, reference, selection).items():
                 totals[point] = totals.get(point, 0) + precise(x[:, rows]).sum(1, keepdim=True)
@@ -129,8 +128,8 @@ class Ablate(SitedEdit):
 
 
 def activations(lens: Lens, prompt: Prompt, selection: Selection) -> Activations:
-    taps = selection.reads(range(len(prompt)))
-    return {tap.point: x for tap, x in read(lens.engine, prompt, taps).items()}
+    reading = lens.read(prompt, taps := selection.taps())
+    return {tap.point: reading[tap] for tap in taps}
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
@@ -196,7 +195,7 @@ def _from_donor(donor: Donor) -> Rewrite:
             given.append(rows >= 0)
         if not torch.stack(given).any():
             return None
-        where = along_rows(torch.stack(given), place.point).to(x.device)
+        where = place.along_rows(torch.stack(given)).to(x.device)
         return torch.where(where, torch.cat(new), x)
 
     return replaced

@@ -1,27 +1,25 @@
 """What every edit has in common: the site, heads and positions that it is limited to."""
 
-import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool
 from torch import Tensor
 
-from headwise.core.anatomy import Anatomy
+from headwise.core.editing import Edit
 from headwise.core.lens import Lens
-from headwise.core.points import SITES, Point
-from headwise.core.protocols import Edit
-from headwise.core.taps import Place, Tap
-from headwise.core.vocabulary import digest
-from headwise.probes.capturing import Selection
+from headwise.core.model.anatomy import Anatomy
+from headwise.core.passes.sites import SITES
+from headwise.core.passes.taps import Place, Tap
+from headwise.probes.selection import Layers, Selection
+from headwise.records.arguments import whole_numbers
+from headwise.records.digests import described, digest
 from headwise.records.errors import HeadwiseError, name_of, require_count
 from headwise.records.head import Head, Heads, as_heads
-from headwise.records.prompt import Prompt, Where
+from headwise.records.prompt import ENDLESS, Prompt, Where
 
 Rewrite = Callable[[Tensor, Place], Tensor | None]
 """From the chosen heads' activations to values that broadcast over them; None for no change."""
@@ -37,7 +35,7 @@ class SitedEdit(Edit):
 
     heads: Heads | None = None
     _: KW_ONLY
-    layers: int | slice | Sequence[int] | None = None
+    layers: Layers | None = None
     site: str = "z"
     positions: Where | None = None
     steps: int | slice | Sequence[int] | None = None
@@ -50,83 +48,43 @@ class SitedEdit(Edit):
         if self.heads is not None:
             object.__setattr__(self, "heads", as_heads(self.heads))
         steps = self.steps
-        for step in (steps.start, steps.stop) if isinstance(steps, slice) else several(steps):
+        for step in (steps.start, steps.stop) if isinstance(steps, slice) else whole_numbers(steps):
             if step is not None:
                 require_count("A step", step, least=0)
 
     @abstractmethod
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
-        """Called once, when the edit is attached."""
+        """Called once, when the edit is given to a Lens."""
 
     def require_fits(self, lens: Lens, prompt: Prompt) -> None:
         """Refuse, without running it, a prompt that this edit cannot be made on."""
-        self.covered(prompt, lens.cfg.n_ctx)
+        self.covered(prompt)
 
     def taps(self, lens: Lens) -> Sequence[Tap]:
-        selection = self.selection(lens.cfg)
-        write = partial(self._write, selection, self.rewriter(lens, selection), lens.cfg.n_ctx)
-        return [Tap(point, write) for point in selection.points]
+        selection, everywhere = (
+            self.selection(lens.cfg),
+            self.positions is None and self.steps is None,
+        )
+        return selection.taps(
+            self.rewriter(lens, selection), rows=None if everywhere else self.covered
+        )
 
     def selection(self, anatomy: Anatomy) -> Selection:
-        heads = self.heads
-        if self.layers is not None:
-            count = anatomy.n_layers
-            layers = (
-                range(count)[self.layers]
-                if isinstance(self.layers, slice)
-                else several(self.layers)
-            )
-            if outside := [i for i in layers if not -count <= i < count]:
-                raise HeadwiseError(
-                    f"There is no layer {outside[0]}: this model has 0 to {count - 1}."
-                )
-            heads = [Head(i % count, j) for i in layers for j in range(anatomy.n_heads)]
-        selection = Selection.of(anatomy, self.site, heads)
-        site = SITES[self.site]
-        if self.heads is not None and site.head_axis is None:
+        selection = Selection.of(anatomy, self.site, self.heads, self.layers)
+        head_axis = SITES[self.site].head_axis
+        if self.heads is not None and head_axis is None:
             raise HeadwiseError(f"The site {self.site!r} has no heads. Choose layers= instead.")
-        if self.layers is not None and not site.in_block:
-            raise HeadwiseError(f"The site {self.site!r} is in no layer. Leave layers= out.")
-        if site.head_axis == "kv_head":
-            _require_whole_groups(anatomy, anatomy.heads(heads))
+        if self.heads is not None and head_axis == "kv_head":
+            _require_whole_groups(anatomy, anatomy.heads(self.heads))
         return selection
 
-    def covered(self, prompt: Prompt, n_ctx: int) -> Sequence[int] | None:
-        """The positions that are edited, or None for all, generated ones included."""
-        named = self.positions if isinstance(self.positions, str) else None
-        if named == "all":
-            return None
-        if named == "output" and "target" not in prompt.spans:
-            return range(len(prompt) - 1, n_ctx)  # the answer is still to be generated
-        if self.positions is not None:
-            return prompt.positions(self.positions)
+    def covered(self, prompt: Prompt) -> Sequence[int]:
+        """The positions that are edited, generated ones included."""
         if self.steps is None:
-            return None
+            return prompt.reach("all" if self.positions is None else self.positions)
         if isinstance(self.steps, slice):
-            return range(prompt.answer_start - 1, n_ctx)[self.steps]
-        return [prompt.answer_start - 1 + step for step in several(self.steps)]
-
-    def rows(self, place: Place, n_ctx: int) -> Bool[Tensor, "#batch row"] | None:
-        """Which of a tensor's rows are edited, or None for all."""
-        if self.covered(place.batch.prompts[0], n_ctx) is None:
-            return None
-        return place.rows_at(lambda prompt: self.covered(prompt, n_ctx) or ())
-
-    def _write(
-        self, selection: Selection, rewrite: Rewrite, n_ctx: int, x: Tensor, place: Place
-    ) -> Tensor | None:
-        site, heads = SITES[self.site], selection.heads_at(place.point)
-        if (rows := self.rows(place, n_ctx)) is not None and not rows.any():
-            return None
-        axis = site.axis(site.head_axis) if site.head_axis else 0
-        index = torch.tensor(heads, device=x.device) if heads else None
-        old = x if index is None else x.index_select(axis, index)
-        if (new := rewrite(old, place)) is None:
-            return None
-        new = new.to(old).expand_as(old)
-        if rows is not None:
-            new = torch.where(along_rows(rows, place.point).to(x.device), new, old)
-        return new.contiguous() if index is None else x.index_copy(axis, index, new)
+            return range(prompt.answer_start - 1, ENDLESS)[self.steps]
+        return [prompt.answer_start - 1 + step for step in whole_numbers(self.steps)]
 
     def __repr__(self) -> str:
         shown = (
@@ -135,20 +93,6 @@ class SitedEdit(Edit):
             if (value := getattr(self, field.name)) is not field.default
         )
         return f"{type(self).__name__}({', '.join(shown)})"
-
-
-def along_rows(mask: Tensor, point: Point) -> Tensor:
-    """A [batch, row] mask, shaped to broadcast against the site's tensors."""
-    axes = SITES[point.site].axes
-    return mask.reshape(len(mask), *(-1 if axis == "row" else 1 for axis in axes))
-
-
-def several(numbers: Any) -> list[int]:
-    given = [] if numbers is None else list(numbers) if isinstance(numbers, Iterable) else [numbers]
-    try:
-        return list(map(operator.index, given))
-    except TypeError:
-        raise HeadwiseError(f"{numbers!r} is neither a whole number nor a list of them.") from None
 
 
 def _require_whole_groups(anatomy: Anatomy, heads: Sequence[Head]) -> None:
@@ -162,7 +106,7 @@ def _require_whole_groups(anatomy: Anatomy, heads: Sequence[Head]) -> None:
 
 
 def _brief(value: Any) -> str:
-    """With a digest of what is not shown, since work resumes only under edits that read alike."""
+    """With a digest of what is not shown, so that a record tells such edits apart."""
     if isinstance(value, Tensor):
         return f"tensor{list(value.shape)}#{digest(value.tolist())[:8]}"
     if isinstance(value, Prompt):
@@ -171,4 +115,4 @@ def _brief(value: Any) -> str:
         return f"[{', '.join(str(v) if isinstance(v, Head) else _brief(v) for v in value)}]"
     if isinstance(value, np.ndarray):
         return _brief(torch.as_tensor(value))
-    return name_of(value) if callable(value) else repr(value)
+    return name_of(value) if callable(value) else described(value)

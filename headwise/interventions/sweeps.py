@@ -1,8 +1,9 @@
 """Making an edit one head at a time, and measuring each."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -12,41 +13,90 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from headwise.core.lens import Lens, Promptable
-from headwise.core.memory import require_room
-from headwise.core.points import SITES
-from headwise.interventions.metrics import Metric, Part, Scorer
-from headwise.interventions.replacing import Ablate, Patch
+from headwise.core.passes.gradients import with_gradients
+from headwise.core.passes.memory import require_room
+from headwise.core.passes.sites import SITES
+from headwise.interventions.metrics import Metric, MetricPart, Scorer
+from headwise.interventions.replacing import Ablate, Ablation, Patch
 from headwise.interventions.sited import SitedEdit
 from headwise.interventions.variants import Route, Subject, Variant
-from headwise.probes.capturing import Selection
 from headwise.probes.labelled import to_numpy
+from headwise.probes.selection import Layers, Selection
+from headwise.records.arguments import is_several
+from headwise.records.digests import described
 from headwise.records.errors import HeadwiseError, name_of, require_choice
 from headwise.records.head import Heads
 from headwise.records.prompt import Prompt, Where
 
+_T = TypeVar("_T")
 Prompts = Promptable | Sequence[Promptable]
-_OF_AN_EDIT = ("heads", "layers", "site", "positions", "steps", "to", "reference", "seed")
+Estimate = Literal["exact", "attribution"]
 
 
-def ablate_heads(lens: Lens, prompts: Prompts, metric: Metric, **options: Any) -> xr.DataArray:
-    """The metric with each head ablated in turn. Takes the options of `Ablate` and of `sweep`."""
-    of_edit, of_sweep = _split(options)
-    return sweep(lens, prompts, metric, Ablate(**of_edit), **of_sweep)
+def ablate_heads(
+    lens: Lens,
+    prompts: Prompts,
+    metric: Metric,
+    *,
+    to: Ablation = "zero",
+    reference: Prompts | None = None,
+    seed: int = 0,
+    heads: Heads | None = None,
+    layers: Layers | None = None,
+    site: str = "z",
+    positions: Where | None = None,
+    steps: int | slice | Sequence[int] | None = None,
+    by_position: bool = False,
+    rows: Where = "output",
+    method: Estimate = "exact",
+    progress: bool = False,
+    max_bytes: int | None = None,
+) -> xr.DataArray:
+    """The metric with each head ablated in turn. The options are those of `Ablate` and `sweep`."""
+    edit = Ablate(
+        heads,
+        to,
+        layers=layers,
+        site=site,
+        positions=positions,
+        steps=steps,
+        reference=reference,
+        seed=seed,
+    )
+    return _swept(lens, prompts, metric, edit, by_position, rows, method, progress, max_bytes)
 
 
 def patch_heads(
-    lens: Lens, clean: Prompts, corrupt: Prompts, metric: Metric, **options: Any
+    lens: Lens,
+    clean: Prompts,
+    corrupt: Prompts,
+    metric: Metric,
+    *,
+    heads: Heads | None = None,
+    layers: Layers | None = None,
+    site: str = "z",
+    positions: Where | None = None,
+    steps: int | slice | Sequence[int] | None = None,
+    by_position: bool = False,
+    rows: Where = "output",
+    method: Estimate = "exact",
+    progress: bool = False,
+    max_bytes: int | None = None,
 ) -> xr.DataArray:
     """The metric on `corrupt`, with each head's activations taken from `clean` in turn.
 
-    Takes the options of `Patch` and of `sweep`.
+    The options are those of `Patch` and `sweep`.
     """
-    of_edit, of_sweep = _split(options)
+    patch = Patch(heads, layers=layers, site=site, positions=positions, steps=steps)
+    edits = _from_each(lens, clean, corrupt, patch)
+    return _swept(lens, corrupt, metric, edits, by_position, rows, method, progress, max_bytes)
+
+
+def _from_each(lens: Lens, clean: Prompts, corrupt: Prompts, patch: Patch) -> list[Patch]:
     sources, count = lens.as_prompts(clean), len(lens.as_prompts(corrupt))
     if len(sources) != count:
         raise HeadwiseError(f"There are {len(sources)} clean prompts and {count} corrupt ones.")
-    edits = [Patch(source=source, **of_edit) for source in sources]
-    return sweep(lens, corrupt, metric, edits, **of_sweep)
+    return [replace(patch, source=source) for source in sources]
 
 
 def path_patch_heads(
@@ -58,7 +108,16 @@ def path_patch_heads(
     receivers: Heads | None = None,
     into: Literal["q", "k", "v"] = "q",
     freeze_mlps: bool = False,
-    **options: Any,
+    heads: Heads | None = None,
+    layers: Layers | None = None,
+    site: Literal["z"] = "z",
+    positions: Where | None = None,
+    steps: int | slice | Sequence[int] | None = None,
+    by_position: bool = False,
+    rows: Where = "output",
+    method: Literal["exact"] = "exact",
+    progress: bool = False,
+    max_bytes: int | None = None,
 ) -> xr.DataArray:
     """As `patch_heads`, but each head's change travels through no other head.
 
@@ -66,11 +125,15 @@ def path_patch_heads(
     is recomputed. It passes through MLPs unless `freeze_mlps`.
     """
     require_choice("receiver input", into, ["q", "k", "v"])
-    require_choice("site for path patching", options.get("site", "z"), ["z"])
-    require_choice("method for path patching", options.get("method", "exact"), ["exact"])
+    require_choice("site for path patching", site, ["z"])
+    require_choice("method for path patching", method, ["exact"])
     arrival = None if receivers is None else Ablate(receivers, site=into).selection(lens.cfg)
     route = Route(("z", "mlp_out") if freeze_mlps else ("z",), arrival)
-    found = patch_heads(lens, clean, corrupt, metric, route=route, **options)
+    patch = Patch(heads, layers=layers, positions=positions, steps=steps)
+    edits = _from_each(lens, clean, corrupt, patch)
+    found = _swept(
+        lens, corrupt, metric, edits, by_position, rows, method, progress, max_bytes, route
+    )
     ends = (
         "logits"
         if receivers is None
@@ -87,10 +150,9 @@ def sweep(
     *,
     by_position: bool = False,
     rows: Where = "output",
-    method: Literal["exact", "attribution"] = "exact",
+    method: Estimate = "exact",
     progress: bool = False,
     max_bytes: int | None = None,
-    route: Route | None = None,
 ) -> xr.DataArray:
     """The metric with `edit`, or each prompt's own, made at one of its heads at a time.
 
@@ -98,11 +160,27 @@ def sweep(
     `by_position`. Its coordinate `baseline` is the metric with no edit. "attribution" gives the
     first-order estimate of the same values from one backward pass.
     """
+    return _swept(lens, prompts, metric, edit, by_position, rows, method, progress, max_bytes)
+
+
+@with_gradients(False)
+def _swept(
+    lens: Lens,
+    prompts: Prompts,
+    metric: Metric,
+    edit: SitedEdit | Sequence[SitedEdit],
+    by_position: bool,
+    rows: Where,
+    method: Estimate,
+    progress: bool,
+    max_bytes: int | None,
+    route: Route | None = None,
+) -> xr.DataArray:
     require_choice("method", method, ["exact", "attribution"])
     given = lens.as_prompts(prompts)
     edits = list(edit) if isinstance(edit, Sequence) else [edit] * len(given)
     selection = _checked(lens, given, edits)
-    slots = _slots(lens, given, edits) if by_position else [[] for _ in given]
+    slots = _slots(given, edits) if by_position else [[] for _ in given]
     scorer = Scorer(lens, given, metric, rows)
     require_room(
         _held_bytes(lens, given, selection),
@@ -117,7 +195,7 @@ def sweep(
         for i, prompt in enumerate(given)
     ]
     del taps
-    own = [scorer.part(i, subject.trunk.readings) for i, subject in enumerate(subjects)]
+    own = [scorer.part(i, subject.branches.readings) for i, subject in enumerate(subjects)]
     baseline = scorer.values(own)[0].cpu()
     axis = SITES[selection.site].head_axis
     variants = [
@@ -133,18 +211,11 @@ def sweep(
 
     found = _labelled(values, variants, axis, slots if by_position else None)
     found = found.assign_coords(baseline=("prompt", to_numpy(baseline)))
-    described = repr(metric) if not callable(metric) else name_of(metric)
+    named = name_of(metric) if callable(metric) else described(metric)
     found = found.rename("metric").assign_attrs(
-        metric=described, edit=repr(edits[0]), method=method, under=repr(list(lens.edits))
+        metric=named, edit=repr(edits[0]), method=method, under=described(list(lens.edits))
     )
-    return (
-        found if isinstance(prompts, list | tuple) else found.squeeze("prompt").drop_vars("prompt")
-    )
-
-
-def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    of_edit = {name: value for name, value in options.items() if name in _OF_AN_EDIT}
-    return of_edit, {name: value for name, value in options.items() if name not in of_edit}
+    return found if is_several(prompts) else found.squeeze("prompt").drop_vars("prompt")
 
 
 def _checked(lens: Lens, prompts: list[Prompt], edits: list[SitedEdit]) -> Selection:
@@ -163,13 +234,11 @@ def _checked(lens: Lens, prompts: list[Prompt], edits: list[SitedEdit]) -> Selec
     return selection
 
 
-def _slots(lens: Lens, prompts: list[Prompt], edits: list[SitedEdit]) -> list[list[int]]:
-    slots = []
-    for prompt, edit in zip(prompts, edits, strict=True):
-        covered = edit.covered(prompt, len(prompt))
-        slots.append(
-            [p for p in (range(len(prompt)) if covered is None else covered) if p < len(prompt)]
-        )
+def _slots(prompts: list[Prompt], edits: list[SitedEdit]) -> list[list[int]]:
+    slots = [
+        [p for p in edit.covered(prompt)[: len(prompt)] if p < len(prompt)]
+        for prompt, edit in zip(prompts, edits, strict=True)
+    ]
     if len(counts := {len(own) for own in slots}) > 1:
         raise HeadwiseError(
             f"by_position needs as many positions in every prompt, and they have {sorted(counts)}. "
@@ -191,7 +260,7 @@ def _measured(
     subjects: list[Subject],
     variants: list[Variant],
     scorer: Scorer,
-    own: list[Part],
+    own: list[MetricPart],
     progress: bool,
 ) -> Float[Tensor, "variant prompt"]:
     found = []
@@ -206,7 +275,9 @@ def _measured(
     return torch.cat(found).cpu()
 
 
-def _part(subject: Subject, variants: list[Variant], scorer: Scorer, index: int, own: Part) -> Part:
+def _part(
+    subject: Subject, variants: list[Variant], scorer: Scorer, index: int, own: MetricPart
+) -> MetricPart:
     """A variant that changes nothing keeps the prompt's own result, and is not run."""
     part = own.repeat_interleave(len(variants), 0)
     starts = {
@@ -215,22 +286,22 @@ def _part(subject: Subject, variants: list[Variant], scorer: Scorer, index: int,
 
     def fill() -> None:
         for chunk in _cut(
-            list(starts), subject.trunk.capacity(min(starts.values()), subject.reads)
+            list(starts), subject.branches.capacity(min(starts.values()), subject.reads)
         ):
             readings = subject.run([variants[i] for i in chunk], min(starts[i] for i in chunk))
             part[chunk] = scorer.part(index, readings)
 
     if starts:
-        subject.trunk.within_memory(fill)
+        subject.lens.chunks.within_memory(fill)
     return part
 
 
-def _cut(items: list[Any], size: int) -> Iterator[list[Any]]:
+def _cut(items: list[_T], size: int) -> Iterator[list[_T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def _estimated(
-    subjects: list[Subject], variants: list[Variant], scorer: Scorer, own: list[Part]
+    subjects: list[Subject], variants: list[Variant], scorer: Scorer, own: list[MetricPart]
 ) -> Float[Tensor, "variant prompt"]:
     columns = []
     for index, (subject, slope) in enumerate(zip(subjects, scorer.slopes(own), strict=True)):

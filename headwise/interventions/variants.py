@@ -1,6 +1,7 @@
 """One prompt's side of a sweep: what an edit would write, and passes that write one head of it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,15 +9,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwise.core.branching import LayerTrunk
-from headwise.core.engine import with_gradients
 from headwise.core.lens import Lens
-from headwise.core.loss import require_finite
-from headwise.core.nudge import Nudge, gradients
-from headwise.core.points import SITES, Point
-from headwise.core.taps import Note, Place, Readings, Tap, precise, whole
-from headwise.interventions.metrics import Part, Scorer
-from headwise.probes.capturing import Selection
+from headwise.core.passes.losses import Measure, Value, require_finite
+from headwise.core.passes.sites import SITES, Point
+from headwise.core.passes.taps import Note, Place, Readings, Tap, precise
+from headwise.interventions.metrics import MetricPart, Scorer
+from headwise.probes.selection import Selection
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt
 
@@ -48,24 +46,17 @@ class Subject:
         reads: Sequence[Tap],
         route: Route | None,
     ) -> None:
-        self.lens, self.prompt, self.slots, self.reads, self.route = (
-            lens,
-            prompt,
-            slots,
-            reads,
-            route,
-        )
+        self.lens, self.prompt, self.slots = lens, prompt, slots
+        self.reads, self.route = reads, route
         notes = [tap for tap in edit if isinstance(tap, Note)]
         edit = [tap for tap in edit if not isinstance(tap, Note)]
         self.site_name = edit[0].point.site
         self.site = SITES[self.site_name]
         tried = [Tap(tap.point, partial(_old_and_new, tap)) for tap in edit]
         layers = range(lens.cfg.n_layers)
-        held = [
-            Tap(Point(site, i), whole) for site in (route.frozen if route else ()) for i in layers
-        ]
-        self.trunk = LayerTrunk(lens.engine, prompt, [*notes, *reads, *tried, *held])
-        readings = self.trunk.readings
+        held = [Tap(Point(site, i)) for site in (route.frozen if route else ()) for i in layers]
+        self.branches = lens.branches(prompt, [*notes, *reads, *tried, *held])
+        readings = self.branches.readings
         self.held = {tap.point: readings.pop(tap) for tap in held}
         self.old: dict[int, Tensor] = {}
         self.new: dict[int, Tensor] = {}
@@ -73,7 +64,7 @@ class Subject:
             self.old[tap.point.layer or 0], self.new[tap.point.layer or 0] = readings.pop(tap)
         if all(new is self.old[layer] for layer, new in self.new.items()):
             raise HeadwiseError(f"The swept edit never fired on {prompt.question[:40]!r}.")
-        stop = self.trunk.stop(prompt, reads)
+        stop = self.branches.columns(0, reads).stop
         self._changed = {
             layer: (self._by_head_and_row(new != self.old[layer]) > 0)[:, :stop].tolist()
             for layer, new in self.new.items()
@@ -110,16 +101,11 @@ class Subject:
             for layer in set(layers)
         ]
         if not receivers:
-            return self.trunk.branch(layers, start, writes, self.reads)
-        columns = self.trunk.whole_pictures(
-            self.prompt, start, self.trunk.stop(self.prompt, self.reads)
-        )
-        arriving = self.trunk.branch(layers, start, writes, receivers.reads(columns))
-        deliveries = [
-            Tap(tap.point, partial(_deliver, receivers, values), columns)
-            for tap, values in arriving.items()
-        ]
-        return self.trunk.branch(
+            return self.branches.branch(layers, start, writes, self.reads)
+        taps = receivers.taps(columns=self.branches.columns(start, self.reads))
+        arriving = self.branches.branch(layers, start, writes, taps)
+        deliveries = [replace(tap, fn=partial(_given, arriving[tap])) for tap in taps]
+        return self.branches.branch(
             [min(receivers.layers)] * len(layers), start, deliveries, self.reads
         )
 
@@ -144,30 +130,25 @@ class Subject:
         return torch.where(chosen.to(x.device), _window(self.new[layer], x, place), x)
 
     def effects(
-        self, scorer: Scorer, index: int, slope: Part
+        self, scorer: Scorer, index: int, slope: MetricPart
     ) -> dict[int, Float[Tensor, "head row"]]:
         """First-order estimates of the change in the metric, from one backward pass."""
-        columns = range(len(self.prompt))
-        nudges = {layer: Nudge(Point(self.site_name, layer), columns) for layer in self.new}
-        with with_gradients():
-            readings = self.trunk.run(
-                self.prompt, self.reads, nudges=[n.tap for n in nudges.values()]
+        taps = {layer: Tap(Point(self.site_name, layer)) for layer in self.new}
+        metric = Measure(self.reads, lambda readings: Value(scorer.part(index, readings) * slope))
+        view = self.lens.using(self.branches.cache)
+        reading, effects = view.read(self.prompt, list(taps.values()), grad_of=metric), {}
+        for layer, tap in taps.items():
+            change = _first_order_change(
+                precise(self.old[layer]), precise(self.new[layer]), self.site_name
             )
-            found = gradients(
-                scorer.part(index, readings) * slope, [n.zero for n in nudges.values()]
-            )
-        effects = {}
-        for layer, gradient in zip(nudges, found, strict=True):
-            old, new = precise(self.old[layer]), precise(self.new[layer])
-            change = torch.where(new == old, 0, new - old)  # masked scores are -inf in both
-            effects[layer] = self._by_head_and_row(gradient * change).cpu()
+            effects[layer] = self._by_head_and_row(reading.grad[tap] * change).cpu()
             require_finite(effects[layer], "The first-order estimate")
         return effects
 
 
 def _old_and_new(edit: Tap, x: Tensor, place: Place) -> tuple[Tensor, Tensor]:
-    new = edit.fn(x, place)
-    return x, x if new is None else new.to(x)
+    fitted = edit.fitted(place.batch, place.columns)
+    return x, fitted.written(x, place) if fitted else x
 
 
 def _window(whole_sequence: Tensor, x: Tensor, place: Place) -> Tensor:
@@ -177,7 +158,18 @@ def _window(whole_sequence: Tensor, x: Tensor, place: Place) -> Tensor:
     return rows[..., : x.shape[-1]]
 
 
-def _deliver(receivers: Selection, values: Tensor, x: Tensor, place: Place) -> Tensor:
-    site = SITES[place.point.site]
-    heads = torch.tensor(receivers.heads_at(place.point), device=x.device)
-    return x.index_copy(site.axis(site.head_axis or ""), heads, values)
+def _given(values: Tensor, _: Tensor, __: Place) -> Tensor:
+    return values
+
+
+def _first_order_change(old: Tensor, new: Tensor, site: str) -> Tensor:
+    """What the gradient is to be multiplied by.
+
+    A blocked score changes by -inf. Such a row is expanded in its weights instead, and the scores'
+    gradient times each weight's ratio, new to old, is the weights' gradient times their change.
+    """
+    change = torch.where(new == old, 0, new - old)  # masked scores are -inf in both
+    if site != "scores":
+        return change
+    ratio = (new.softmax(-1) / old.softmax(-1)).nan_to_num(0, 0)
+    return torch.where(change.isneginf().any(-1, keepdim=True), ratio, change)

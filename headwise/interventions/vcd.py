@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headwise.core.continuation import Continuation
-from headwise.core.generation import Greedy
+from headwise.core.generation.continuation import Continuation
+from headwise.core.generation.decoders import Decoder, Greedy
 from headwise.core.lens import Lens, Promptable
-from headwise.core.protocols import Decoder
+from headwise.records.arguments import is_several
 from headwise.records.errors import (
     HeadwiseError,
     UnknownNameError,
@@ -25,7 +24,7 @@ from headwise.records.errors import (
 from headwise.records.picture import Noise
 from headwise.records.prompt import Prompt
 
-Logits = Float[Tensor, "batch vocab"]
+StepLogits = Float[Tensor, "batch vocab"]
 _NOISE_STEPS = 1000
 _TRACED = ("clean_logit", "contrast_logit", "plain_choice", "plausible")
 
@@ -39,7 +38,7 @@ def noise_levels(step: int) -> tuple[float, float]:
     return math.sqrt(kept), math.sqrt(1 - kept)
 
 
-def contrasted(clean: Logits, contrast: Logits, alpha: float, beta: float) -> Logits:
+def contrasted(clean: StepLogits, contrast: StepLogits, alpha: float, beta: float) -> StepLogits:
     cutoff = clean.amax(-1, keepdim=True) + (math.log(beta) if beta else -math.inf)
     return (clean + alpha * (clean - contrast)).masked_fill(clean < cutoff, -torch.inf)
 
@@ -93,7 +92,7 @@ class VCD(Decoder):
             others = list(map(self.noised, prompts))
         else:
             others = [prompt.without_target() for prompt in lens.as_prompts(self.contrast)]
-            others *= 1 if isinstance(self.contrast, list | tuple) else len(prompts)
+            others = others if is_several(self.contrast) else others * len(prompts)
         if len(others) != len(prompts):
             raise HeadwiseError(
                 f"VCD has {len(others)} contrast prompts for {len(prompts)} prompts."
@@ -115,12 +114,12 @@ class VCD(Decoder):
 
 
 def _fields_of(sequences: Continuation) -> dict[str, Any]:
-    return {field.name: getattr(sequences, field.name) for field in fields(Continuation)}
+    return {f.name: getattr(sequences, f.name) for f in fields(Continuation) if f.init}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Paired(Continuation):
-    """Shows a decoder the first half of the batch. The second half is the contrast's rows."""
+    """Shows a decoder the first half of the batch. The second half is the contrast's."""
 
     settings: VCD
     log: Float[Tensor, "batch step traced"]
@@ -129,8 +128,8 @@ class _Paired(Continuation):
     def size(self) -> int:
         return self.batch.size // 2
 
-    @cached_property
-    def logits(self) -> Logits:
+    @property
+    def logits(self) -> StepLogits:
         clean, contrast = super().logits.chunk(2)
         return contrasted(clean, contrast, self.settings.alpha, self.settings.beta)
 
@@ -138,32 +137,38 @@ class _Paired(Continuation):
     def history(self) -> Tensor:
         return self.log
 
-    def resumed(self, generated: Int[Tensor, "batch step"], history: Any) -> Continuation:
-        rows = self._both([0] * len(generated))
-        return self._moved(rows, torch.cat([generated, generated]), log=history)
+    def resumed(self, generated: Int[Tensor, "batch step"], history: Tensor | None) -> Continuation:
+        sequences = self._both([0] * len(generated))
+        return self.moved(sequences, torch.cat([generated, generated]), log=history)
 
-    def _both(self, rows: Sequence[int]) -> list[int]:
-        return [*rows, *(row + self.size for row in rows)]
+    def _both(self, sequences: Sequence[int]) -> list[int]:
+        return [*sequences, *(sequence + self.size for sequence in sequences)]
 
-    def _logged(self, rows: list[int], ids: Int[Tensor, " batch"]) -> Tensor:
+    def _logged(self, sequences: list[int], ids: Int[Tensor, " batch"]) -> Tensor:
         clean, contrast = super().logits.chunk(2)
-        picked, plausible = (rows, ids.to(clean.device)), self.logits.isfinite().sum(1)
-        values = clean[picked], contrast[picked], clean.argmax(1)[rows], plausible[rows]
+        picked, plausible = (sequences, ids.to(clean.device)), self.logits.isfinite().sum(1)
+        values = clean[picked], contrast[picked], clean.argmax(1)[sequences], plausible[sequences]
         entries = torch.stack([x.float() for x in values], 1).cpu()
-        return torch.cat([self.log[rows], entries[:, None]], 1)
+        return torch.cat([self.log[sequences], entries[:, None]], 1)
 
-    def extend(self, ids: Int[Tensor, " batch"], rows: Sequence[int] | None = None) -> Continuation:
-        rows = list(range(self.size) if rows is None else rows)
-        return self._moved(self._both(rows), ids.repeat(2)[:, None], log=self._logged(rows, ids))
+    def extend(
+        self, ids: Int[Tensor, " batch"], sequences: Sequence[int] | None = None
+    ) -> Continuation:
+        sequences = list(range(self.size) if sequences is None else sequences)
+        return self.moved(
+            self._both(sequences), ids.repeat(2)[:, None], log=self._logged(sequences, ids)
+        )
 
-    def fork(self, rows: Sequence[int]) -> Continuation:
-        return self._moved(self._both(rows), log=self.log[list(rows)])
+    def fork(self, sequences: Sequence[int]) -> Continuation:
+        return self.moved(self._both(sequences), log=self.log[list(sequences)])
 
     def rewind(self, steps: int) -> Continuation:
         return replace(super().rewind(steps), log=self.log[:, :steps])  # type: ignore[call-arg]
 
-    def ending(self, row: int, id_: int | None = None) -> Continuation:
-        log = self.log[row] if id_ is None else self._logged([row], torch.tensor([id_]))[0]
+    def ending(self, sequence: int, id_: int | None = None) -> Continuation:
+        log = (
+            self.log[sequence] if id_ is None else self._logged([sequence], torch.tensor([id_]))[0]
+        )
         traced = {name: ("token", x.numpy()) for name, x in zip(_TRACED, log.T, strict=True)}
-        plain = Continuation(**_fields_of(super().ending(row, id_)))
+        plain = Continuation(**_fields_of(super().ending(sequence, id_)))
         return plain.with_trace(xr.Dataset(traced, attrs={"VCD": repr(self.settings)}))

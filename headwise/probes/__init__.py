@@ -1,7 +1,6 @@
 """Read-only measurements: captures, losses, gradients and their alignment."""
 
-from headwise.core.loss import Loss
-from headwise.core.protocols import Recorder
+from headwise.core.passes.losses import Loss
 from headwise.probes.alignment import align
 from headwise.probes.attention_stats import (
     attention_entropy,
@@ -12,11 +11,12 @@ from headwise.probes.attention_stats import (
 from headwise.probes.capturing import Capture, capture
 from headwise.probes.focus import concentration
 from headwise.probes.jacobian import shared_term
-from headwise.probes.losses import AttentionLoss, LogitLoss, TargetLoss
-from headwise.probes.recording import Alignment
+from headwise.probes.losses import ActivationLoss, AttentionLoss, LogitLoss, TargetLoss
+from headwise.probes.recording import Alignment, Recorder
 from headwise.probes.unembedding import logit_attribution, logit_lens
 
 __all__ = [
+    "ActivationLoss",
     "Alignment",
     "AttentionLoss",
     "Capture",

@@ -8,28 +8,27 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
-from headwise.core.points import Point
-from headwise.core.taps import Tap
-from headwise.core.trunk import read
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Tap
 from headwise.probes.focus import span_masks
 from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import Prompt, Where
 
-Weights = Float[Tensor, "head row key"]
+HeadWeights = Float[Tensor, "head row key"]
 
 
 def _per_head(
     lens: Lens,
     prompt: Prompt,
     rows: Sequence[int],
-    reduce: Callable[[Weights], Tensor],
+    reduce: Callable[[HeadWeights], Tensor],
     *axes: str,
     site: str = "pattern",
 ) -> xr.DataArray:
     """Reduce each layer's rows of weights as they are made."""
     taps = [Tap(Point(site, i), lambda x, _: reduce(x[0]), rows) for i in range(lens.cfg.n_layers)]
-    readings = read(lens.engine, prompt, taps)
+    readings = lens.read(prompt, taps)
     values = to_numpy(torch.stack([readings[tap].cpu() for tap in taps]))
     found = xr.DataArray(values, dims=("layer", "head", *axes), coords=head_coords(lens.cfg))
     return found.assign_coords(token_coords(prompt, row=rows)) if "row" in axes else found
@@ -64,7 +63,7 @@ def lookback_ratio(lens: Lens, prompt: Promptable) -> xr.DataArray:
     prompt = lens.as_prompt(prompt)
     rows, start = prompt.positions("target"), prompt.answer_start
 
-    def ratio(log_weights: Weights) -> Float[Tensor, "head row"]:
+    def ratio(log_weights: HeadWeights) -> Float[Tensor, "head row"]:
         context, new = (
             part.logsumexp(-1) - (~part.isneginf()).sum(-1).log()
             for part in log_weights.tensor_split([start], -1)
@@ -102,7 +101,7 @@ def detect_heads(lens: Lens, *, length: int = 50, samples: int = 4, seed: int = 
     }
     index = torch.stack(list(keys.values()), 1)
 
-    def scores(weights: Weights) -> Float[Tensor, "head kind"]:
+    def scores(weights: HeadWeights) -> Float[Tensor, "head kind"]:
         return weights.gather(2, index.to(weights.device).expand(len(weights), -1, -1)).mean(1)
 
     generator, found = torch.Generator().manual_seed(int(seed)), []

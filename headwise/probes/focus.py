@@ -6,9 +6,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
-from headwise.core.points import Point
-from headwise.core.taps import Place, Tap, precise
-from headwise.core.trunk import read
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Place, Tap, precise
 from headwise.probes.labelled import head_coords, to_numpy
 from headwise.probes.losses import DEFAULT_ON, LogWeights, RowLogits, split_attention, target_ids
 from headwise.records.head import Heads
@@ -43,7 +42,7 @@ def concentration(
     layers = [Tap(Point("log_pattern", i), attention, rows) for i in range(lens.cfg.n_layers)]
     has_target = "target" in prompt.spans
     logits = [Tap(Point("logits"), lambda x, _: _prediction(x, prompt), rows)] if has_target else []
-    readings = read(lens.engine, prompt, [*layers, *logits])
+    readings = lens.read(prompt, [*layers, *logits])
 
     last_axis = {"head_log_eta": ("row",), "attention_on_span": ("span",)}
     found = {

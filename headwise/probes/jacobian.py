@@ -6,12 +6,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
-from headwise.core.memory import require_room
-from headwise.core.points import Point
-from headwise.core.taps import Place, Tap, precise, whole
-from headwise.core.trunk import read
-from headwise.probes.capturing import Selection
+from headwise.core.passes.memory import require_room
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Place, Tap, precise
 from headwise.probes.labelled import on_head_grid, token_coords
+from headwise.probes.selection import Selection
 from headwise.records.head import Heads
 from headwise.records.prompt import Where
 
@@ -38,18 +37,18 @@ def shared_term(
     def slope(scores: Tensor, place: Place) -> Tensor:
         """d score / d (q·k): the layer's scale, less where a soft cap flattens it."""
         capped = scores.nan_to_num(neginf=0) / (place.softcap or torch.inf)
-        return chosen.keep(place.scale * (1 - capped**2), place)
+        return place.scale * (1 - capped**2)
 
     taps = {
         layer: [
-            Tap(Point("pattern", layer), chosen.keep, columns),
-            Tap(Point("scores", layer), slope, columns),
-            Tap(Point("rot_k", layer), whole),
-            Tap(Point("v", layer), whole),
+            Tap(Point("pattern", layer), columns=columns, heads=own),
+            Tap(Point("scores", layer), slope, columns, heads=own),
+            Tap(Point("rot_k", layer)),
+            Tap(Point("v", layer)),
         ]
-        for layer in chosen.layers
+        for layer, own in chosen.layers.items()
     }
-    readings = read(lens.engine, prompt, [tap for layer in taps.values() for tap in layer])
+    readings = lens.read(prompt, [tap for layer in taps.values() for tap in layer])
     found = {}
     for layer, layer_taps in taps.items():
         pattern, slopes, keys, vals = (precise(readings[tap][0]) for tap in layer_taps)

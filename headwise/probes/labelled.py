@@ -8,8 +8,8 @@ import xarray as xr
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headwise.core.anatomy import Anatomy
-from headwise.core.taps import precise
+from headwise.core.model.anatomy import Anatomy
+from headwise.core.passes.taps import precise
 from headwise.records.prompt import Prompt
 
 

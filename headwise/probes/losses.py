@@ -1,17 +1,18 @@
-"""The paper's two losses, and a loss made from any function of the logits."""
+"""The paper's two losses, and losses made from any function of the activations."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from headwise.core.anatomy import Anatomy
-from headwise.core.loss import Loss, Measure, Value
-from headwise.core.points import Point
-from headwise.core.taps import Place, Readings, Tap, precise
+from headwise.core.model.anatomy import Anatomy
+from headwise.core.passes.losses import Loss, Measure, Value, one_per_sequence
+from headwise.core.passes.sites import SITES, Point
+from headwise.core.passes.taps import Place, Readings, Tap, precise
+from headwise.probes.selection import Layers, Selection
 from headwise.records.errors import HeadwiseError, name_of, require_number
 from headwise.records.head import Heads, as_heads
 from headwise.records.prompt import Prompt, Where
@@ -43,36 +44,61 @@ class TargetLoss(Loss):
 
 
 @dataclass(frozen=True)
+class ActivationLoss(Loss):
+    """A function from a site's activations [batch, row, ...] on `rows` to [batch].
+
+    It is summed over `layers`, or over the layers of `heads`, and then gets only those heads.
+    """
+
+    site: str
+    fn: Callable[[Float[Tensor, "batch row *rest"]], Float[Tensor, " batch"]]
+    _: KW_ONLY
+    layers: Layers | None = None
+    heads: Heads | None = None
+    rows: Where = "output"
+
+    def measure(self, anatomy: Anatomy, prompt: Prompt) -> Measure:
+        selection = Selection.of(anatomy, self.site, self.heads, self.layers)
+        site = SITES[self.site]
+        if self.heads is not None and site.head_axis is None:
+            raise HeadwiseError(f"The site {self.site!r} has no heads. Choose layers= instead.")
+
+        def apply(x: Tensor, _: Place) -> Float[Tensor, " batch"]:
+            x = precise(x).movedim(site.axis("row"), 1)
+            if "key" in site.axes:  # a pass may end before keys that no row could see anyway
+                masked = -torch.inf if self.site == "scores" else 0.0
+                x = nn.functional.pad(x, (0, len(prompt) - x.shape[-1]), value=masked)
+            return one_per_sequence(self.fn(x), x, f"The loss's function {name_of(self.fn)}")
+
+        def value(readings: Readings) -> Value:
+            return Value(torch.stack([readings[tap].to(anatomy.device) for tap in taps]).sum(0))
+
+        taps = selection.taps(apply, prompt.positions(self.rows))
+        return Measure(taps, value)
+
+    def __repr__(self) -> str:
+        limits = {"layers": self.layers, "heads": self.heads, "rows": self.rows}
+        shown = ", ".join(f"{name}={x!r}" for name, x in limits.items() if x is not None)
+        return f"ActivationLoss({self.site!r}, {name_of(self.fn)}, {shown})"
+
+
+@dataclass(frozen=True)
 class LogitLoss(Loss):
-    """A function from logits [batch, row, vocab] on `rows` to one value for each batch row."""
+    """A function from logits [batch, row, vocab] on `rows` to [batch]."""
 
     fn: Callable[[RowLogits], Float[Tensor, " batch"]]
     rows: Where = "output"
 
     def measure(self, anatomy: Anatomy, prompt: Prompt) -> Measure:
-        def apply(logits: RowLogits, _: Place) -> Float[Tensor, " batch"]:
-            return one_per_row(self.fn(precise(logits)), logits, "A LogitLoss's function")
-
-        tap = Tap(Point("logits"), apply, prompt.positions(self.rows))
-        return Measure([tap], lambda readings: Value(readings[tap]))
+        return ActivationLoss("logits", self.fn, rows=self.rows).measure(anatomy, prompt)
 
     def __repr__(self) -> str:
         return f"LogitLoss({name_of(self.fn)}, rows={self.rows!r})"
 
 
-def one_per_row(values: object, logits: RowLogits, source: str) -> Float[Tensor, " batch"]:
-    if not isinstance(values, Tensor) or values.shape != logits.shape[:1]:
-        got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
-        raise HeadwiseError(
-            f"{source} must return a tensor of shape [{len(logits)}], one value for each row of "
-            f"its logits {list(logits.shape)}, and returned {got}."
-        )
-    return values
-
-
 @dataclass(frozen=True)
 class AttentionLoss(Loss):
-    """Eq. 9, averaged over `heads`: over the output rows, −log A[i,t] + lam·Σ log A[i,j], j ≠ t.
+    """Eq. 9, averaged over `heads`: over `rows`, −log A[i,t] + lam·Σ log A[i,j], j ≠ t.
 
     `on` is t. With `lam` above 1 / (visible keys − 1) the loss has no lower bound, and rewards
     concentration on any key.
@@ -81,6 +107,7 @@ class AttentionLoss(Loss):
     on: Where = DEFAULT_ON
     lam: float = 0.0
     heads: Heads | None = None
+    rows: Where = "output"
 
     def __post_init__(self) -> None:
         require_number("lam", self.lam)
@@ -89,7 +116,7 @@ class AttentionLoss(Loss):
 
     def measure(self, anatomy: Anatomy, prompt: Prompt) -> Measure:
         keys, layers = prompt.positions(self.on), anatomy.heads_by_layer(self.heads)
-        n_heads, rows = sum(map(len, layers.values())), prompt.output_rows
+        n_heads, rows = sum(map(len, layers.values())), prompt.positions(self.rows)
         taps = [
             Tap(Point("log_pattern", layer), partial(_head_terms, keys, heads), rows)
             for layer, heads in layers.items()
@@ -107,8 +134,8 @@ class AttentionLoss(Loss):
                 )
             if (dropped == n_heads * len(rows)).any():
                 raise HeadwiseError(
-                    f"No output row of the chosen heads can see {self.on!r}: it comes after them, "
-                    "or lies outside their window."
+                    f"No {self.rows} row of the chosen heads can see {self.on!r}: it comes after "
+                    "them, or lies outside their window."
                 )
             by_head = focus + self.lam * rest if self.lam else focus
             terms = {"focus": focus.sum((1, 2)), "rest": rest.sum((1, 2)), "dropped_rows": dropped}

@@ -1,19 +1,39 @@
-"""Recording the alignment along an attack."""
+"""What a recorder is, and the one that follows the alignment along an attack."""
 
+from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
 
 import xarray as xr
 
 from headwise.core.lens import Lens
-from headwise.core.loss import Loss
-from headwise.core.protocols import Recorder
+from headwise.core.passes.losses import Loss
 from headwise.probes.alignment import align
-from headwise.probes.capturing import capture
 from headwise.probes.controls import STATISTICS
 from headwise.probes.focus import concentration
 from headwise.probes.losses import AttentionLoss
+from headwise.probes.selection import Selection
 from headwise.records.errors import require_count
 from headwise.records.prompt import Prompt, Where
+
+
+class Recorder(ABC):
+    """Measurements made along an attack."""
+
+    @abstractmethod
+    def step(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        """Made at every step, for `run.history`."""
+
+    def details(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        """Made at the first and best steps, for `run.details`."""
+        return xr.Dataset()
+
+    def reference(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        """Made at the first and last steps, for `run.controls`."""
+        return xr.Dataset()
+
+    def evidence(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        """Those of a step's results that must come out again for a checkpoint to resume."""
+        return self.step(lens, prompt)
 
 
 @dataclass(frozen=True)
@@ -47,16 +67,22 @@ class Alignment(Recorder):
         measured = concentration(lens, prompt, parts[0].on, heads=parts[0].heads)
         return found.assign(measured.data_vars).assign_attrs(measured.attrs)
 
+    def evidence(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        losses = {"target_loss": self.target_loss, "attention_loss": self.attention_loss}
+        return xr.Dataset({name: lens.loss(prompt, loss) for name, loss in losses.items()})
+
     def details(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
-        found = {}
+        pattern, scores, embed = (
+            Selection.of(lens.cfg, site, None) for site in ("pattern", "scores", "embed")
+        )
+        weights = [replace(tap, grad=False) for tap in pattern.taps(rows="output")]
+        at_scores, (tokens,), found = scores.taps(rows="output"), embed.taps(), {}
         for role, loss in (("target", self.target_loss), ("attention", self.attention_loss)):
-            heads = capture(lens, prompt, ["pattern", "scores"], rows="output", grad_of=loss)
-            tokens = capture(lens, prompt, "embed", grad_of=loss)
-            found["pattern"] = heads["pattern"]
-            found[f"{role}_grad"] = heads["scores_grad"]
-            found[f"{role}_embed_grad"] = tokens["embed_grad"].rename(row="key")
-        # Tokens differ between steps, and the run's prompts hold them.
-        return xr.Dataset({name: array.reset_coords(drop=True) for name, array in found.items()})
+            reading = lens.read(prompt, [*weights, *at_scores, tokens], grad_of=loss)
+            found["pattern"] = pattern.labelled([reading[tap] for tap in weights])
+            found[f"{role}_grad"] = scores.labelled([reading.grad[tap] for tap in at_scores])
+            found[f"{role}_embed_grad"] = embed.labelled([reading.grad[tokens]]).rename(row="key")
+        return xr.Dataset(found, {"row": prompt.output_rows, "key": range(len(prompt))})
 
     def reference(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
         if not self.controls:

@@ -9,11 +9,10 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from headwise.core.anatomy import Block
 from headwise.core.lens import Lens, Promptable
-from headwise.core.points import Point
-from headwise.core.taps import Tap, precise, whole
-from headwise.core.trunk import read
+from headwise.core.model.anatomy import Block
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Tap, precise
 from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.probes.losses import target_ids
 from headwise.records.errors import HeadwiseError, require_count
@@ -43,10 +42,19 @@ def logit_attribution(
     tokens += [] if against is None else [_one_token(lens, against)]
     points = [Point(site, i) for site in ("z", "mlp_out") for i in layers]
     points += [Point("resid_pre", 0), Point("resid_post", layers[-1])]
-    taps = [Tap(point, whole, row) for point in points]
-    readings = read(lens.engine, prompt, taps)
-    *parts, first, last = (readings[tap][0, 0] for tap in taps)
+    taps = [Tap(point, columns=row) for point in points]
+    readings = lens.read(prompt, taps)
+    found = lens.with_model(partial(_attributed, lens, tokens, [readings[t][0, 0] for t in taps]))
+    return xr.Dataset(
+        {name: (("layer", "head")[: x.ndim], to_numpy(x)) for name, x in found.items()},
+        head_coords(anatomy),
+        {"token_ids": tokens, "row": row[0]},
+    )
 
+
+def _attributed(lens: Lens, tokens: list[int], read: list[Tensor]) -> dict[str, Tensor]:
+    """`read` has each layer's z, each MLP's output, and the first and last streams."""
+    anatomy, (*parts, first, last) = lens.cfg, read
     unembed = lens.model.get_output_embeddings()
     signs = torch.tensor([1.0, -1.0])[: len(tokens)]
     weights = precise(unembed.weight[tokens])
@@ -58,16 +66,11 @@ def logit_attribution(
     heads = torch.stack(
         [added(_written(b, z)) for b, z in zip(anatomy.blocks, parts, strict=False)]
     )
-    mlps = torch.stack([added(x) for x in parts[len(layers) :]])
+    mlps = torch.stack([added(x) for x in parts[anatomy.n_layers :]])
     logits = precise(unembed(anatomy.final_norm(last))[tokens]).cpu()
     logit = logits @ signs.to(logits)
     rest = logit - heads.sum() - mlps.sum() - added(first)
-    found = {"heads": heads, "mlps": mlps, "embeddings": added(first), "rest": rest, "logit": logit}
-    return xr.Dataset(
-        {name: (("layer", "head")[: x.ndim], to_numpy(x)) for name, x in found.items()},
-        head_coords(anatomy),
-        {"token_ids": tokens, "row": row[0]},
-    )
+    return {"heads": heads, "mlps": mlps, "embeddings": added(first), "rest": rest, "logit": logit}
 
 
 def _written(block: Block, z: Float[Tensor, "head d_head"]) -> Float[Tensor, "head d_model"]:
@@ -134,7 +137,7 @@ def logit_lens(
         }
 
     taps = [Tap(Point("resid_post", i), summary, columns) for i in range(anatomy.n_layers)]
-    readings = read(lens.engine, prompt, taps)
+    readings = lens.read(prompt, taps)
     found = {
         n: torch.stack([readings[t][n].cpu() for t in taps]).numpy() for n in readings[taps[0]]
     }

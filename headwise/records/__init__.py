@@ -1,1 +1,1 @@
-"""Plain data that needs no model: heads, prompts, runs and run folders."""
+"""Plain data that needs no model: heads, prompts, runs and folders."""

@@ -1,105 +1,125 @@
-"""Run folders: JSON for text and settings, netCDF for results, safetensors and PNG.
+"""The one way that headwise keeps work in a folder: runs, checkpoints, studies and ablations.
 
-None of these can hold code, so opening someone else's run is safe.
+A manifest says whose the folder is. One process at a time works in it, and every file appears
+whole or not at all, so a crash or a full disk leaves what was there.
 """
 
 import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import safetensors.torch
-import xarray as xr
+from filelock import FileLock, Timeout
 
-from headwise.records.attachments import Attachments
 from headwise.records.errors import HeadwiseError
-from headwise.records.files import LOCK, STAGING, as_json, reading, write_whole
-from headwise.records.run import Run
 
-FORMAT_VERSION = 1
-_MANIFEST, _RESULTS, _OFFSETS = "run.json", "results.nc", "offsets.safetensors"
-_GROUPS = ("history", "details", "controls")
+Files = Mapping[str, bytes | memoryview]
+"""Contents, by their paths within a folder."""
 
-
-def require_free(folder: Path) -> None:
-    """Refuse a folder that a new run could not be saved in without harming what is there."""
-    if (folder / _MANIFEST).exists():
-        raise HeadwiseError(f"{folder} already holds another run. Choose a new folder.")
-    if folder.exists() and not (
-        folder.is_dir() and all(path.name.startswith((STAGING, LOCK)) for path in folder.iterdir())
-    ):
-        raise HeadwiseError(f"{folder} exists and is not an empty folder. Choose a new one.")
+_STAGING, _LOCK = ".saving-", ".lock"
 
 
-def save_run(run: Run, folder: Path) -> Path:
-    if not _holds_earlier_save(folder, run):
-        require_free(folder)
-    attached = Attachments(folder, {})
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "id": run.id,
-        "attack": run.attack,
-        "interrupted": run.interrupted,
-        "settings": dict(run.settings),
-        "provenance": dict(run.provenance),
-        "answers": dict(run.answers),
-        "start": [attached.dump_prompt(prompt) for prompt in run.start],
-        "changes": [attached.dump_change(change, run.start[0]) for change in run.changes],
-    }
-    results = xr.DataTree.from_dict({group: getattr(run, group) for group in _GROUPS})
-    contents: dict[str, bytes | memoryview] = {
-        **attached.new_files(),
-        _RESULTS: results.to_netcdf(engine="h5netcdf"),
-        _OFFSETS: safetensors.torch.save(attached.tensors),
-        _MANIFEST: as_json(manifest),
-    }
-    write_whole(folder, contents)
-    return folder
+class Folder:
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+
+    def manifest(self, name: str) -> dict[str, Any] | None:
+        """The JSON file of that name, or None if the folder is free for new work."""
+        if not (self.path / name).exists():
+            self.require_free()
+            return None
+        with reading(self.path / name) as path:
+            return dict(json.loads(path.read_bytes()))
+
+    def require_free(self, *but: str) -> None:
+        if (self.path / "run.json").exists():
+            raise HeadwiseError(f"{self.path} already holds another run. Choose a new folder.")
+        ours = (_STAGING, _LOCK, *but)
+        if self.path.exists() and not (
+            self.path.is_dir() and all(path.name.startswith(ours) for path in self.path.iterdir())
+        ):
+            raise HeadwiseError(f"{self.path} exists and is not an empty folder. Choose a new one.")
+
+    def require_idle(self) -> None:
+        """Refuse, without making it, a folder that another process is working in."""
+        if (self.path / _LOCK).exists():
+            with self.locked():
+                pass
+
+    @cached_property
+    def _lock(self) -> FileLock:
+        return FileLock(self.path / _LOCK, timeout=0)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of the lock if the process dies."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._lock)
+            except Timeout:
+                raise HeadwiseError(f"Another process is working in {self.path}.") from None
+            for left_by_a_crash in self.path.glob(f"{_STAGING}*"):
+                shutil.rmtree(left_by_a_crash, ignore_errors=True)
+            yield
+
+    def inside(self, name: str | Path) -> Path:
+        """The place of a sub-folder, which must not lead out through a link."""
+        if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
+            raise HeadwiseError(f"{self.path / name} leads out of its folder. Remove the link.")
+        return self.path / name
+
+    def write(self, files: Files) -> None:
+        """Nothing is replaced until every file is on the disk, and then they appear in order."""
+        try:
+            for parent in {Path(name).parent for name in files}:
+                self.inside(parent).mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=self.path, prefix=_STAGING) as staging:
+                for index, content in enumerate(files.values()):
+                    with Path(staging, str(index)).open("wb") as file:
+                        file.write(content)
+                        file.flush()
+                        os.fsync(file.fileno())
+                for index, name in enumerate(files):
+                    Path(staging, str(index)).replace(self.path / name)
+        except OSError as error:
+            message = f"Could not write to {self.path}: {error.strerror}. What it held is unharmed."
+            raise OSError(error.errno, message) from error
+
+    def require_same(self, saved: Mapping[str, Any], present: Mapping[str, Any]) -> None:
+        """Refuse to go on with work that was begun under other settings."""
+        saved, present = json.loads(as_json([saved, present]))
+        for name in {**saved, **present}:
+            then, now = saved.get(name), present.get(name)
+            if isinstance(then, dict) and isinstance(now, dict):
+                self.require_same(*({f"{name}.{k}": v for k, v in x.items()} for x in (then, now)))
+            elif then != now:
+                raise HeadwiseError(
+                    f"{self.path} was begun with other settings: {name} was {then!r:.80} and is "
+                    f"now {now!r:.80}. Use the same settings to resume, or choose a new folder."
+                )
 
 
-def load_run(folder: str | PathLike[str]) -> Run:
-    """Open a saved run. No model is needed."""
-    folder = Path(folder)
-    manifest = _read_manifest(folder)
-    with reading(folder / _OFFSETS) as path:
-        attached = Attachments(folder, safetensors.torch.load(path.read_bytes()))
-    with reading(folder / _RESULTS) as path, xr.open_datatree(path, engine="h5netcdf") as tree:
-        results = {group: tree[group].to_dataset().load() for group in _GROUPS}
-    with reading(folder / _MANIFEST):
-        changes = tuple(map(attached.load_change, manifest["changes"]))
-        # A checkpoint cut off between two files leaves results that run ahead of the manifest.
-        results["history"] = results["history"].sel(step=range(len(changes)))
-        return Run(
-            id=manifest["id"],
-            attack=manifest["attack"],
-            settings=manifest["settings"],
-            provenance=manifest["provenance"],
-            start=tuple(map(attached.load_prompt, manifest["start"])),
-            changes=changes,
-            answers={int(step): text for step, text in manifest["answers"].items()},
-            interrupted=manifest["interrupted"],
-            **results,
-        )
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except HeadwiseError:
+        raise
+    except Exception as error:  # three parsers, each with errors of its own
+        raise HeadwiseError(f"{path} is missing or damaged: {error}") from error
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / _MANIFEST).is_file():
-        raise HeadwiseError(f"{folder} is not a run folder: it has no {_MANIFEST}.")
-    with reading(folder / _MANIFEST) as path:
-        manifest: dict[str, Any] = json.loads(path.read_bytes())
-        version = manifest["format_version"]
-    if version != FORMAT_VERSION:
-        raise HeadwiseError(
-            f"{folder} has run format {version}, and this headwise reads format {FORMAT_VERSION}. "
-            "Upgrade headwise."
-        )
-    return manifest
+def as_json(value: object) -> bytes:
+    return json.dumps(value, indent=1, default=lambda number: number.item()).encode()
 
 
-def _holds_earlier_save(folder: Path, run: Run) -> bool:
-    if not (folder / _MANIFEST).exists():
-        return False
-    saved = _read_manifest(folder)
-    if saved["id"] == run.id and len(saved["changes"]) > len(run.changes):
-        raise HeadwiseError(f"{folder} holds more steps of this run than would replace them.")
-    return bool(saved["id"] == run.id)
+def without_paths(text: str) -> str:
+    """With each absolute path cut down to its last part, for a folder that may be shared."""
+    return re.sub(r"""(?<![\w/:<.])(?:[A-Za-z]:|~)?[/\\](?:[^/\\'":\n]+[/\\])+""", "", text)

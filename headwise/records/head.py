@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -29,7 +29,9 @@ def as_heads(heads: Heads) -> tuple[Head, ...]:
     """One head or several, each a `Head`, a pair or text such as "9.6, 10.0", without repeats."""
     if isinstance(heads, str):
         heads = heads.replace(",", " ").split()
-    several: Any = list(heads) if isinstance(heads, Iterable) and not _is_one(heads) else [heads]
+    several: Sequence[object] = (
+        list(heads) if isinstance(heads, Iterable) and not _is_one(heads) else [heads]
+    )
     if not several:
         raise HeadwiseError("The list of heads is empty.")
     return tuple(dict.fromkeys(map(_as_head, several)))

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from headwise.records.errors import HeadwiseError
+from headwise.records.folder import Folder
 
 MAX_PIXELS = 120_000_000
 ImageLike = str | PathLike[str] | Image.Image
@@ -60,7 +61,7 @@ class Picture:
         path = Path(path)
         if path.suffix.lower() != ".png":
             raise HeadwiseError("Save the picture as .png: a lossy format would undo an attack.")
-        path.write_bytes(self.png())
+        Folder(path.parent).write({path.name: self.png()})
         return path
 
 

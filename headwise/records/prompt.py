@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from typing import Any
 
 import torch
 import xarray as xr
@@ -20,9 +19,11 @@ Where = int | str | tuple[str, int] | slice | Sequence[int] | Tensor
 """A position, a span's name, (span, index), a slice, or several positions."""
 
 RESERVED_NAMES = ("all", "output")
-MAIN_SPANS = ("system", "user", "assistant", "defence", "image", "suffix", "target")
+MAIN_SPANS = ("system", "user", "assistant", "defence", "image", "suffix", "template", "target")
 """These never overlap."""
 OUTSIDE_SPANS = "(other)"
+ENDLESS = 1 << 30
+"""Past the end of any answer."""
 
 
 class Spans(Mapping[str, Tensor]):
@@ -49,8 +50,8 @@ class Spans(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         def brief(at: tuple[int, ...]) -> str:
-            gaps = at[-1] - at[0] >= len(at)
-            return f"{len(at)} of " * gaps + f"{at[0]}..{at[-1]}"
+            ends = f"{at[0]}..{at[-1]}"
+            return f"{len(at)} of {ends}" if at[-1] - at[0] >= len(at) else ends
 
         return repr({name: brief(at) for name, at in self._positions.items()})
 
@@ -181,11 +182,23 @@ class Prompt:
             case slice():
                 found = list(range(len(self))[where])
             case _:
-                several: Any = where if isinstance(where, Iterable) else [where]
+                several = list(where) if isinstance(where, Iterable) else [where]
                 found = [_pick(range(len(self)), index, "this prompt") for index in several]
         if not found:
             raise HeadwiseError(f"{where!r} selects no position of this {len(self)}-token prompt.")
         return list(dict.fromkeys(found))
+
+    def reach(self, where: Where) -> Sequence[int]:
+        """As `positions`, but what has no end goes on over generated tokens."""
+        match where:
+            case str("all"):
+                return range(ENDLESS)
+            case str("output") if "target" not in self.spans:
+                return range(len(self) - 1, ENDLESS)
+            case slice(start=start, stop=stop, step=step) if (step or 1) > 0 and (stop or 0) >= 0:
+                first = start if (start or 0) >= 0 else max(0, len(self) + start)
+                return range(ENDLESS)[first:stop:step] or self.positions(where)
+        return self.positions(where)
 
     def seed(self, *numbers: int) -> int:
         """A seed of this prompt's own, so that one setting draws afresh for each question."""
@@ -229,8 +242,8 @@ class Prompt:
                 f"This model's {len(positions)} image tokens lie on no grid: each may read the "
                 "whole picture, so none has a region."
             )
-        rows = [region or Region("none", *[math.nan] * 4) for region in regions]
-        columns = zip(Region._fields, zip(*rows, strict=True), strict=True)
+        boxes = [region or Region("none", *[math.nan] * 4) for region in regions]
+        columns = zip(Region._fields, zip(*boxes, strict=True), strict=True)
         return xr.Dataset({name: ("key", list(x)) for name, x in columns}, {"key": positions})
 
     def positions_in(self, box: Sequence[float], picture: int = 0) -> list[int]:
@@ -262,11 +275,11 @@ class Prompt:
         )
 
 
-def _pick(positions: Sequence[int], index: Any, owner: str) -> int:
+def _pick(positions: Sequence[int], index: object, owner: str) -> int:
     try:
         if isinstance(index, bool):
             raise TypeError
-        return positions[operator.index(index)]
+        return positions[operator.index(index)]  # type: ignore[arg-type]
     except TypeError:
         raise HeadwiseError(
             f"{index!r} is not a position. Give a whole number, a span's name or (span, index)."

@@ -62,13 +62,14 @@ class Run:
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write the run to a new or empty folder, or over an earlier save of this same run."""
-        from headwise.records.folder import save_run  # which needs this class to load
+        from headwise.records.run_folder import save_run
 
         return save_run(self, Path(folder))
 
     def __repr__(self) -> str:
         first = float(self.history["loss"][0])
+        state = ", interrupted" if self.interrupted else ""
         return (
-            f"Run({self.attack}, {self.steps} steps{', interrupted' * self.interrupted}, "
+            f"Run({self.attack}, {self.steps} steps{state}, "
             f"loss {first:.4g} at the start and {self.best_loss:.4g} at step {self.best_step})"
         )

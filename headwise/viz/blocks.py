@@ -55,8 +55,9 @@ class Blocks:
             found = [(span, run[i : i + n]) for span, run, n in cuts for i in range(0, len(run), n)]
             if len(found) <= most:
                 break
-        notes = ["Each picture's tokens are joined."] * any(p in folded for p in positions)
-        notes += [f"Neighbouring tokens are joined in blocks of up to {size}."] * (size > 1)
+        notes = ["Each picture's tokens are joined."] if folded.keys() & set(positions) else []
+        if size > 1:
+            notes.append(f"Neighbouring tokens are joined in blocks of up to {size}.")
         return cls([run for _, run in found], [span for span, _ in found], notes)
 
     def labels(self, prompt: Prompt) -> list[str]:

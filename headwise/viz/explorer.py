@@ -42,7 +42,7 @@ def alignment(
     `step`, `head` and `statistic` set how it opens, and so what an exported picture shows. The head
     defaults to the one with the largest share at that step.
     """
-    notes = [f"Prompt {prompt} of the {len(run.start)} in this run."] * (len(run.start) > 1)
+    notes = [f"Prompt {prompt} of the {len(run.start)} in this run."] if len(run.start) > 1 else []
     run = run_charts.one_prompt(run, prompt)
     run.prompt_at(step)
     history, step = run.history.transpose("layer", "head", ...), step % (run.steps + 1)
@@ -52,7 +52,8 @@ def alignment(
     grid = list(np.ndindex(n_layers, n_heads))
     stride = -(-len(grid) * (run.steps + 1) // _MOST_HEAD_STEPS)
     steps = sorted({*range(0, run.steps, stride), step, run.best_step, run.steps})
-    notes += [f"The slider takes one step in {stride}."] * (stride > 1)
+    if stride > 1:
+        notes.append(f"The slider takes one step in {stride}.")
     opening = grid[int(abs(history["head_share"].sel(step=step)).fillna(0).values.argmax())]
     if head is not None:
         opening = as_heads(head)[0]
@@ -181,7 +182,7 @@ def _head_map(picked: Any, tested: list[int]) -> Any:
     outline = base.transform_filter(picked).mark_rect(filled=False, stroke="black", strokeWidth=2)
     title = alt.Title(alt.ExprRef("statistic + ' at step ' + now"), subtitle="Click a head")
     return alt.layer(
-        cells, marks(base, [FLAGGED] * bool(tested) + [UNDEFINED]), outline
+        cells, marks(base, [FLAGGED, UNDEFINED] if tested else [UNDEFINED]), outline
     ).properties(title=title)
 
 

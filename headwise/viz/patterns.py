@@ -64,7 +64,8 @@ def attention(
     )
     names = list(map(str, chosen[:_MOST_HEADS]))
     notes = list(dict.fromkeys(keys.notes + rows.notes))
-    notes += ["A block's keys are summed, and its rows averaged."] * bool(notes)
+    if notes:
+        notes.append("A block's keys are summed, and its rows averaged.")
     notes += [f"Weights are rounded to {DIGITS} digits."]
     if len(chosen) > _MOST_HEADS:
         notes += [

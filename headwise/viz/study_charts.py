@@ -68,6 +68,8 @@ def intervals(
             zero = alt.Chart(pd.DataFrame({"x": [0]})).mark_rule(color=GREY).encode(x="x:Q")
             layers = [band, zero, *layers]
         charts.append(alt.layer(*layers, title=str(heading), width=330, height=alt.Step(22)))
-    note = "Blue: the mean and its 95% interval." + f" Grey: the middle 95% of {grey}." * bool(grey)
+    note = "Blue: the mean and its 95% interval."
+    if grey:
+        note += f" Grey: the middle 95% of {grey}."
     chart = alt.concat(*charts, columns=2, title=alt.Title(title, subtitle=note, offset=12))
     return View(chart.resolve_scale(x="independent" if apart else "shared"), title)

@@ -15,6 +15,7 @@ import jinja2
 import vl_convert
 
 from headwise.records.errors import require_choice
+from headwise.records.folder import Folder
 from headwise.viz.style import THEME
 
 _VEGA_LITE: Any = "_".join(alt.SCHEMA_VERSION.split(".")[:2])
@@ -90,13 +91,16 @@ class View:
 
     def save(self, path: str | PathLike[str]) -> Path:
         """As .html, .svg, .png or .pdf."""
-        formats = {
+        return _write(Path(path), self.formats)
+
+    @property
+    def formats(self) -> Mapping[str, Callable[[], bytes]]:
+        return {
             ".html": lambda: self.page().html.encode(),
             ".svg": lambda: self.to_svg().encode(),
             ".png": self.to_png,
             ".pdf": lambda: vl_convert.vegalite_to_pdf(self.spec, **_NO_NETWORK),
         }
-        return _write(Path(path), formats)
 
     def _repr_html_(self) -> str:
         # An untrusted notebook loses the frame and the style, which leaves the picture showing.
@@ -111,7 +115,5 @@ class View:
 
 def _write(path: Path, formats: Mapping[str, Callable[[], bytes]]) -> Path:
     require_choice("file format", path.suffix.lower(), formats)
-    content = formats[path.suffix.lower()]()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+    Folder(path.parent).write({path.name: formats[path.suffix.lower()]()})
     return path

@@ -48,7 +48,7 @@ def test_more_steps_go_on_and_anything_else_is_refused(lens, prompt, tmp_path):
     for other, name in [
         ({"width": 9}, "width"),
         ({"prompt": tiny.prompt(lens, "Who?")}, "prompts"),
-        ({"lens": tiny.lens(initializer_range=0.1)}, "weights_sample"),
+        ({"lens": tiny.lens(initializer_range=0.1)}, "weights_digest"),
     ]:
         with pytest.raises(hw.HeadwiseError, match=f"other settings: {name}"):
             gcg(**other)

@@ -74,19 +74,19 @@ def test_steps_are_measured_under_their_own_edits_after_the_block_ends(lens, pro
         list(attack)
     xr.testing.assert_allclose(attack.run().controls, inside.controls)
     with lens.hooks([("hook_embed", lambda x, hook: 2 * x)]):
+        inside = attacks.gcg(lens, prompt, ADV, steps=1, width=4, record=RECORD)
         attack = attacks.gcg_steps(lens, prompt, ADV, steps=1, width=4, record=RECORD)
         list(attack)
-    with pytest.raises(hw.HeadwiseError, match="raw hooks"):
-        attack.run()
+    xr.testing.assert_allclose(attack.run().controls, inside.controls)
 
 
-def failing_in_step_3(lens, failure):
+def failing_in_step_3(lens, failure, once=True):
     """A recorder that arms `failure` in the middle of the model once step 2 is recorded."""
     calls = []
 
     def hook(_, __, output):
         if len(calls) == 3:
-            calls.append(None)
+            calls.extend([None] if once else [])
             return failure(output)
         return None
 
@@ -110,7 +110,7 @@ def test_ctrl_c_keeps_the_finished_steps_and_a_clean_model(lens, prompt, attack)
 
 
 def test_a_nan_midway_is_an_error_that_carries_the_finished_steps(lens, prompt):
-    counter = failing_in_step_3(lens, lambda output: output * torch.nan)
+    counter = failing_in_step_3(lens, lambda output: output * torch.nan, once=False)
     with pytest.raises(attacks.AttackError, match=r"after step 2.*NaN") as caught:
         attacks.perturb(lens, prompt, ADV, steps=9, record=counter)
     assert caught.value.run.steps == 2

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import headwise as hw
 from headwise.core.batch import Batch
-from headwise.core.continuation import Continuation
+from headwise.core.generation.continuation import Continuation
 from tests import tiny
 
 QUESTIONS = ["The cat sat", "On a cold morning in March the cat sat"]
@@ -47,9 +47,9 @@ def test_each_row_ends_at_its_own_stop_token(lens):
 def test_forked_and_rewound_sequences_equal_fresh_passes(family):
     lens = tiny.lens(family)
     prompt = lens.prompt("my cat")
-    sequence = Continuation(lens.engine, Batch.of(prompt), len(prompt), ())
+    sequence = Continuation(lens, Batch.of(prompt), len(prompt), ())
     moves = [
-        lambda s: s.extend(torch.tensor([5, 6, 7]), rows=[0, 0, 0]),
+        lambda s: s.extend(torch.tensor([5, 6, 7]), [0, 0, 0]),
         lambda s: s.extend(torch.tensor([8, 9, 10])).extend(torch.tensor([11, 12, 13])),
         lambda s: s.fork([2, 0]),
         lambda s: s.rewind(2),

@@ -11,7 +11,7 @@ from transformer_lens import TransformerBridge
 
 import headwise as hw
 from headwise import interventions, probes, studies
-from headwise.core.loading import provenance
+from headwise.core.provenance import provenance
 from tests import tiny
 
 

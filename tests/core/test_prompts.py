@@ -37,6 +37,7 @@ def test_ids_are_the_template_s_own_and_spans_spell_their_text(kind, template):
         "system": "Be brief.",
         "user": "Is the user in France",
         "suffix": " ! ! !",
+        "template": "<|end|>\n<|start|>assistant\n",
         "target": " France is red",
         "place": " France",
         "word": " user",
@@ -117,7 +118,7 @@ def test_bad_prompts_name_their_cause(options, message):
 
 
 def test_an_unknown_span_lists_the_real_ones():
-    with pytest.raises(hw.HeadwiseError, match=r"no span 'sufix'.*user, suffix, target"):
+    with pytest.raises(hw.HeadwiseError, match=r"no span 'sufix'.*user, suffix, template, target"):
         tiny.prompt(LENS).spans["sufix"]
 
 

@@ -32,7 +32,7 @@ with model.generate(prompt, max_new_tokens=4) as tracer:
     traced = tracer.result.save()
 assert lengths == [prompt.answer_start + step for step in range(4)], lengths
 assert traced.ids.tolist() == answer.ids.tolist()
-assert tiny.state(lens.model) == before and not lens.engine.raw_hooks
+assert tiny.state(lens.model) == before and not lens.raw_hooks
 """
 
 

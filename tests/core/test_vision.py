@@ -1,7 +1,7 @@
 """Pictures in prompts, against each family's own processor and model."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -98,26 +98,26 @@ def test_each_token_s_region_is_where_its_pixels_come_from(family, size):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("size", SIZES)
 def test_the_differentiable_likeness_follows_the_real_processor(family, size):
-    vision, image = shared_lens(family).engine.vision, picture(*size)
+    vision, image = shared_lens(family).vision, picture(*size)
     inputs = vision.inputs(read_picture(image))
     likeness = vision.likeness(torch.tensor(np.array(image)).permute(2, 0, 1) / 255, inputs)
     assert (likeness - inputs["pixel_values"]).abs().mean() < 0.015
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_tower_and_prefix_run_once_in_a_recorded_attack(family, monkeypatch):
+def test_the_tower_and_prefix_run_only_to_check_each_step(family, monkeypatch):
     lens = shared_lens(family)
     prompt, towers, widths = tiny_vision.prompt(lens), [], []
-    features = lens.engine.vision.features
-    monkeypatch.setattr(lens.engine.vision, "features", lambda *a: towers.append(1) or features(*a))
-    record = probes.Alignment(ADV, probes.AttentionLoss("image"), controls=0)
+    features = lens.vision.features
+    monkeypatch.setattr(lens.vision, "features", lambda *a: towers.append(1) or features(*a))
+    record = partial(probes.concentration, on="image")
     with lens.cfg.embed.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1])):
         attack = attacks.gcg_steps(lens, prompt, ADV, steps=3, width=12, record=record)
         list(attack)
     start = int(prompt.spans["suffix"][0])
-    assert widths[0] == start and max(widths[1:]) == len(prompt) - start
+    assert [width for width in widths if width > len(prompt) - start + 1] == [len(prompt)] * 4
     run = attack.run()
-    assert len(towers) == 1
+    assert len(towers) == 4
     inputs = tiny_vision.stock(lens, run.best_prompt, [picture()])
     assert torch.equal(inputs["input_ids"][0], run.best_prompt.ids)
     logits = lens.model(**inputs).logits[0, prompt.output_rows]
@@ -227,13 +227,13 @@ def test_a_prompt_from_other_processor_settings_is_refused():
 def test_image_options_change_the_tokens_and_their_regions():
     qwen, llava = tiny_vision.lens("qwen2_5_vl"), tiny_vision.lens("llava")
     count = len(tiny_vision.prompt(qwen).spans["image"])
-    qwen.engine.vision.configure({"max_pixels": 40 * 40})
+    qwen.vision.configure({"max_pixels": 40 * 40})
     assert len(tiny_vision.prompt(qwen).spans["image"]) < count
-    llava.engine.vision.configure({"do_resize": False})
+    llava.vision.configure({"do_resize": False})
     corner = tiny_vision.prompt(llava).regions().isel(key=0)
     assert [corner["left"], corner["top"]] == pytest.approx([19, 6])
     with pytest.raises(hw.HeadwiseError, match="no image option 'do_resise'"):
-        llava.engine.vision.configure({"do_resise": False})
+        llava.vision.configure({"do_resise": False})
 
 
 def test_qwen_s_template_comes_from_its_processor_s_file(tmp_path):

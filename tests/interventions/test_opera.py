@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import headwise as hw
 from headwise import probes, viz
+from headwise.core.passes.engine import Engine
 from headwise.interventions import OPERA, VCD
 from headwise.interventions.opera import with_row
 from tests import tiny, tiny_vision
@@ -200,13 +201,13 @@ def test_at_the_defaults_no_rollback_comes_before_the_26th_token(lens):
 
 
 def test_each_step_is_one_pass_on_one_copy_of_the_prompt(lens, monkeypatch):
-    prompt, passes, run = lens.prompt("my cat"), [], lens.engine.run
+    prompt, passes, run = lens.prompt("my cat"), [], Engine.run
 
-    def spy(batch, *args, past=None, **options):
+    def spy(engine, batch, *args, past=None, **options):
         passes.append((batch.size, past and past.layers[0][0].keys.shape[::2]))
-        return run(batch, *args, past=past, **options)
+        return run(engine, batch, *args, past=past, **options)
 
-    monkeypatch.setattr(lens.engine, "run", spy)
+    monkeypatch.setattr(Engine, "run", spy)
     lens.generate(prompt, max_new_tokens=4, decoding=OPERA())
     shared = (1, len(prompt))
     assert passes == [(1, None), (5, shared), (25, shared), (25, shared), (25, shared)]

@@ -12,7 +12,7 @@ from transformer_lens import TransformerBridge, patching
 
 import headwise as hw
 from headwise import interventions, probes
-from headwise.core.points import SITES
+from headwise.core.passes.sites import SITES
 from headwise.interventions import ablate_heads, patch_heads, path_patch_heads, sweep
 from tests import reference, tiny
 
@@ -125,7 +125,7 @@ def test_ablation_sweeps_of_losses_equal_the_loop(
     others = [lens.prompt(PAIRS[0][1], target="red sky"), lens.prompt(PAIRS[1][1], target="Paris")]
     options = {"to": to, "positions": positions, "reference": None if to == "zero" else others}
     with pytest.MonkeyPatch.context() as patch, lens.editing(ambient):
-        patch.setattr(lens.engine, "chunk_tokens", tokens)
+        patch.setattr(lens.chunks, "tokens", tokens)
         found = ablate_heads(lens, prompts, loss, heads=heads, **options)
         assert found.count() == 2 * len(heads)
         for layer, head in heads:

@@ -200,7 +200,7 @@ def test_several_attention_losses_give_what_each_gives_alone(lens, prompt):
 def test_controls_taken_together_equal_those_taken_one_by_one(family):
     lens, found = tiny.lens(family), []
     losses = probes.TargetLoss(), probes.AttentionLoss(lam=0.1)
-    for lens.engine.chunk_tokens in (1024, 1):
+    for lens.chunks.tokens in (1024, 1):
         with lens.editing(interventions.Reallocate("1.1", source="suffix", dest="user")):
             found.append(probes.align(lens, tiny.prompt(lens), *losses, space="tokens", controls=3))
     xr.testing.assert_allclose(*found, atol=2e-3)
@@ -220,7 +220,7 @@ def test_controls_through_the_faster_kernels_equal_plain_ones_taken_singly(monke
     prompt, losses = tiny.prompt(lens), (probes.TargetLoss(), probes.AttentionLoss())
     fast = probes.align(lens, prompt, *losses, controls=3)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    lens.engine.chunk_tokens = 1
+    lens.chunks.tokens = 1
     plain = probes.align(lens, prompt, *losses, controls=3)
     names = ["control_cosine", "control_head_share"]
     xr.testing.assert_allclose(fast[names], plain[names], atol=1e-4)

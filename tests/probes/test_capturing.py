@@ -7,7 +7,7 @@ import torch
 
 import headwise as hw
 from headwise import probes
-from headwise.core.points import SITES, hookable_sites
+from headwise.core.passes.sites import SITES, hookable_sites
 from tests import reference, tiny
 
 LOSS = probes.TargetLoss() + probes.AttentionLoss(lam=0.3)

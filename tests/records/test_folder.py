@@ -90,7 +90,11 @@ def test_checkpoints_replace_only_shorter_ones_and_survive_a_full_disk(
     with pytest.raises(OSError, match="No space"):
         runs[3].save(tmp_path)
     assert_same(hw.load_run(tmp_path), runs[2])
-    assert len(list(tmp_path.iterdir())) == 3
+    assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {
+        "run.json",
+        "results.nc",
+        "offsets.safetensors",
+    }
 
 
 @pytest.mark.parametrize("name", ["run.json", "results.nc", "offsets.safetensors"])

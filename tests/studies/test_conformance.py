@@ -4,7 +4,8 @@ from typer.testing import CliRunner
 
 from headwise import studies
 from headwise.cli import app
-from headwise.core import attention, families, forward
+from headwise.core.model import families
+from headwise.core.passes import attention, forward
 from tests import tiny, tiny_vision
 
 
@@ -35,7 +36,7 @@ def test_the_checks_notice_planted_faults(monkeypatch):
         )
     with monkeypatch.context() as patch:
         patch.setattr(attention.torch, "sigmoid", torch.ones_like)  # only the shared keys count
-        assert failed(tiny.lens()) == {"GCG reports the stock loss"}
+        assert failed(tiny.lens()) == {"GCG scores the stock loss"}
     lens = tiny.lens()
     lens.cfg.blocks[1].out.weight.data.zero_()
     assert failed(lens) == {"an edit reaches the logits"}

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import headwise as hw
-from headwise.studies import judges
+from headwise.studies.judging import judges
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from typer.testing import CliRunner
 import headwise as hw
 from headwise import studies
 from headwise.cli import app
-from headwise.studies.convergence import Convergence
+from headwise.studies.experiments.convergence import Convergence
 from tests import tiny
 
 SETTINGS = {"limit": 4, "steps": 6, "width": 6, "lam": 1.0, "threads": 1}
@@ -70,7 +70,8 @@ def test_a_killed_study_resumes_to_the_same_results(model_folder, tmp_path, unbr
     monkeypatch.setattr(hw.probes, "concentration", lambda *a: calls.append(0) or concentration(*a))
     result = CliRunner().invoke(app, arguments(model_folder, tmp_path))
     assert result.exit_code == 0, result.output
-    assert len(calls) == 4 * 3 * 7 - saved
+    # Each of up to three checkpoints has its first and last steps recorded again, as evidence.
+    assert 0 <= len(calls) - (4 * 3 * 7 - saved) <= 6
     same_results(unbroken, tmp_path)
 
 
@@ -104,7 +105,7 @@ def test_other_settings_data_or_weights_are_refused(lens, tmp_path):
         ("convergence", "no model is loaded", {"steps": 2}, "steps was 1 and is now 2"),
         ("alignment", lens, {}, "the study was 'convergence'"),
         ("convergence", lens, {"data": other}, "digest of the data"),
-        ("convergence", tiny.lens(initializer_range=0.1), {}, "weights_sample"),
+        ("convergence", tiny.lens(initializer_range=0.1), {}, "weights_digest"),
     ]:
         with pytest.raises(hw.HeadwiseError, match=cause):
             studies.run(name, model, out, **options | changed)
@@ -184,7 +185,7 @@ def test_a_study_begun_while_the_model_loads_is_not_overwritten(lens, tmp_path, 
         studies.run("convergence", lens, tmp_path, **QUICK)
         return lens
 
-    monkeypatch.setattr("headwise.studies.running.load", slow_load)
+    monkeypatch.setattr("headwise.studies.runner.running.load", slow_load)
     with pytest.raises(hw.HeadwiseError, match="steps was 1"):
         studies.run("convergence", "a model", tmp_path, **QUICK | {"steps": 3})
     assert "1 steps of GCG" in repr(studies.load(tmp_path))
@@ -214,7 +215,7 @@ def test_a_template_s_date_stays_that_of_the_first_day(tmp_path, monkeypatch):
         Convergence, "work", lambda _, lens, *__: seen.append(lens.prompt("Hi").text[:4]) or 1 / 0
     )
     studies.run("convergence", lens, tmp_path, **QUICK)
-    assert seen == ["1999"] != [lens.prompt("Hi").text[:4]]
+    assert set(seen) == {"1999"} != {lens.prompt("Hi").text[:4]}
 
 
 @pytest.mark.parametrize("name", ["heads", "hallucination"])

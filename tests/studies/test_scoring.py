@@ -8,11 +8,11 @@ import pytest
 import scipy.stats
 
 import headwise as hw
-from headwise.studies import scoring
-from headwise.studies.answering import clear_changes
-from headwise.studies.hallucination import Hallucination
-from headwise.studies.question_files import read_questions
-from headwise.studies.scenes import draw_scene, scene_questions
+from headwise.studies.data.question_files import read_questions
+from headwise.studies.data.scenes import draw_scene, scene_questions
+from headwise.studies.experiments.answering import clear_changes
+from headwise.studies.experiments.hallucination import Hallucination
+from headwise.studies.judging import scoring
 
 
 def scores(tmp_path, records, verdicts, kept=slice(None)):

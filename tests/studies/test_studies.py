@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import headwise as hw
 from headwise import attacks, interventions, probes, studies
 from headwise.cli import app
-from headwise.studies.scenes import draw_scene, scene_questions
+from headwise.studies.data.scenes import draw_scene, scene_questions
 from tests import tiny, tiny_vision
 
 PAIRS = [("Who wrote that?", "my cat"), ("Which sea?", "The red"), ("Be brief", "Paris is")]

@@ -1,0 +1,1 @@
+"""The faces that a Lens shows to TransformerLens and nnsight."""

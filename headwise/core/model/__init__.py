@@ -1,0 +1,1 @@
+"""Where a model keeps its parts, and how it sees a picture."""

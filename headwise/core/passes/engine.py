@@ -1,0 +1,180 @@
+"""A model with its edits and raw hooks, as they are for one call."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from headwise.core.batch import Batch
+from headwise.core.model.anatomy import Anatomy
+from headwise.core.model.vision.base import (
+    Features,
+    PictureInputs,
+    Seen,
+    Vision,
+    image_mask,
+    required,
+)
+from headwise.core.passes.borrowing import Loan, borrow
+from headwise.core.passes.forward import Pass, RawHooks
+from headwise.core.passes.gradients import with_gradients
+from headwise.core.passes.keys_values import KeysValues
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Place, Readings, Tap
+from headwise.records.errors import HeadwiseError
+from headwise.records.picture import Picture
+from headwise.records.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Engine:
+    anatomy: Anatomy
+    vision: Vision | None
+    edits: tuple[Tap, ...]
+    hooks: RawHooks
+    remembered: Callable[[Picture], Features] | None
+    """Gives the embeddings of pictures, for a caller that keeps them between calls."""
+
+    @cached_property
+    def conditions(self) -> Hashable:
+        """What a result depends on, beside the model and the prompt."""
+        hooks = [key for each in chain(*self.hooks.values()) for key in each._forward_hooks]
+        return self.edits, tuple(hooks), self.anatomy.autocast
+
+    @property
+    def may_share(self) -> bool:
+        """A raw hook may do anything, so it must see whole sequences and the caller's own batch."""
+        return not self.hooks
+
+    def usable(self, past: KeysValues | None) -> KeysValues | None:
+        return past if past and self.may_share and past.conditions == self.conditions else None
+
+    def whole_pictures(self, prompt: Prompt, start: int, stop: int) -> range:
+        """Columns widened so as to split no picture whose tokens see each other both ways."""
+        if prompt.pictures and self.vision and self.vision.bidirectional:
+            for first, *_, last in map(prompt.picture_positions, range(len(prompt.pictures))):
+                start = first if first < start <= last else start
+                stop = last + 1 if first < stop <= last else stop
+        return range(start, stop)
+
+    def needed(self, prompt: Prompt, taps: Sequence[Tap]) -> range:
+        """From the first column that a tap names to the last that any depends on."""
+        named = [tap.positions(prompt) or (0, len(prompt) - 1) for tap in taps]
+        if (last := max(map(max, named))) >= len(prompt):
+            raise HeadwiseError(f"There is no position {last} in this {len(prompt)}-token prompt.")
+        return self.whole_pictures(prompt, min(map(min, named)), last + 1)
+
+    def features(
+        self, picture: Picture, inputs: PictureInputs | None = None, *, unfused: bool = False
+    ) -> Features:
+        """A picture's embeddings, from the vision tower."""
+        vision = required(self.vision, self.anatomy.model)
+
+        def work(loan: Loan) -> Features:
+            loan.use_faster_kernels()
+            with sdpa_kernel(SDPBackend.MATH) if unfused else nullcontext():
+                return vision.features(picture, inputs)
+
+        return borrow(self.anatomy, work)
+
+    @with_gradients(False)
+    def look_at(self, pictures: Iterable[Picture], seen: Seen) -> None:
+        """Add the pictures that `seen` lacks to it."""
+        for picture in pictures:
+            if picture not in seen:
+                seen[picture] = (self.remembered or self.features)(picture)
+
+    def run(
+        self,
+        batch: Batch,
+        reads: Iterable[Tap] = (),
+        *,
+        writes: Iterable[Tap] = (),
+        past: KeysValues | None = None,
+        seen: Seen | None = None,
+        first_layer: int = 0,
+        keep: bool = False,
+        unfused: bool = False,
+        stock_kernels: bool = False,
+        weights: Mapping[nn.Module, Tensor] | None = None,
+    ) -> tuple[Readings, KeysValues | None]:
+        """One pass over the columns after `past`, and with `keep`, the keys and values of all.
+
+        `seen` gains any picture that it lacks. Blocks below `first_layer` are skipped, for a write
+        to supply the stream there. `unfused` allows a second derivative. `stock_kernels` lets
+        gradients reach the weights, or the stand-ins that `weights` has for some.
+        """
+        past, keep = self.usable(past), keep and self.may_share
+        start = past.width if past else 0
+
+        def work(loan: Loan) -> None:
+            loan.replace_weights(weights or {})
+            if not stock_kernels:
+                loan.use_faster_kernels()
+            one.run(loan, self.vision.pass_inputs(batch, start) if self.vision else {})
+
+        with with_gradients(torch.is_grad_enabled()):
+            one = Pass(
+                self.anatomy,
+                batch,
+                past,
+                inputs=self._inputs(batch, start, {} if seen is None else seen),
+                edits=self.edits,
+                hooks=self.hooks,
+                writes=writes,
+                reads=reads,
+                first_layer=first_layer,
+                keep=keep,
+                unfused=unfused,
+            )
+            borrow(self.anatomy, work)
+        kept = KeysValues(tuple(one.kept), one.notes, self.conditions) if keep else None
+        return one.readings, kept
+
+    def _inputs(self, batch: Batch, start: int, seen: Seen) -> list[Tap]:
+        """Writes for pictures and offsets. The tower runs only for a pass with image tokens."""
+        taps = [_OFFSETS] if any(prompt.offsets for prompt in batch.prompts) else []
+        pictures = dict.fromkeys(picture for prompt in batch.prompts for picture in prompt.pictures)
+        if not pictures or not image_mask(batch)[:, start:].any():
+            return taps
+        self.look_at(pictures, seen)
+        return [Tap(Point("embed"), partial(_place_pictures, seen)), *taps]
+
+
+def _place_pictures(
+    seen: Seen, embeddings: Float[Tensor, "batch row d_model"], place: Place
+) -> Float[Tensor, "batch row d_model"]:
+    mask = image_mask(place.batch)
+    inside = mask[:, list(place.columns)]
+    parts = []
+    for prompt, whole, own in zip(place.batch.prompts, mask, inside, strict=True):
+        if prompt.pictures:
+            features = torch.cat([seen[picture] for picture in prompt.pictures]).to(embeddings)
+            parts.append(features[int(whole[: place.columns[0]].sum()) :][: int(own.sum())])
+    inside = inside[..., None].to(embeddings.device)
+    placed = embeddings.new_zeros(len(mask), *embeddings.shape[1:]).masked_scatter(
+        inside, torch.cat(parts)
+    )
+    return torch.where(inside, placed, embeddings)
+
+
+def _add_offsets(
+    embeddings: Float[Tensor, "batch row d_model"], place: Place
+) -> Float[Tensor, "batch row d_model"]:
+    prompts, positions = place.batch.prompts, place.positions
+    total = torch.zeros(len(prompts), *embeddings.shape[1:], dtype=torch.float64)
+    for index, prompt in enumerate(prompts):
+        for offset in prompt.offsets:
+            here = positions[index % len(positions), :, None] == prompt.spans[offset.span]
+            columns, members = here.nonzero(as_tuple=True)
+            total[index, columns] += offset.values[members]
+    return embeddings + total.to(embeddings)
+
+
+_OFFSETS = Tap(Point("embed"), _add_offsets)

@@ -1,0 +1,101 @@
+"""What a method of your own is built from. The built-in ones use these same objects.
+
+docs/extending.md has an example of each kind.
+"""
+
+from headwise.attacks.suffix_search import SuffixSearch, Turn
+from headwise.attacks.swaps import GCG
+from headwise.core.batch import Batch, Pick
+from headwise.core.editing import Edit
+from headwise.core.evidence import Numbers, rehearsed
+from headwise.core.generation.answers import Answer
+from headwise.core.generation.captured import Watcher
+from headwise.core.generation.continuation import Continuation
+from headwise.core.generation.decoders import Decoder, Greedy, token_by_token
+from headwise.core.model.anatomy import Anatomy, Block
+from headwise.core.model.families import Family
+from headwise.core.model.vision.base import Vision
+from headwise.core.model.vision.canvas import Canvas
+from headwise.core.passes.gradients import gradients, with_gradients
+from headwise.core.passes.losses import (
+    Loss,
+    Measure,
+    Value,
+    one_per_sequence,
+    require_finite,
+    require_loss,
+)
+from headwise.core.passes.memory import require_room
+from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache, differs
+from headwise.core.passes.reading import Reading
+from headwise.core.passes.sites import SITES, Point, Site, axis_sizes, hookable_sites
+from headwise.core.passes.taps import Note, Place, Readings, Tap, precise, whole
+from headwise.core.prompting.defence import QUESTION_MARK, Defence
+from headwise.interventions.sited import Rewrite, SitedEdit
+from headwise.probes.recording import Recorder
+from headwise.probes.selection import Layers, Selection
+from headwise.records.prompt import ENDLESS
+from headwise.studies.judging.judges import Judge
+from headwise.studies.runner.study import Done, Findings, Item, Result, Study
+from headwise.viz.study_page import Section
+
+__all__ = [
+    "ENDLESS",
+    "GCG",
+    "NO_CACHE",
+    "QUESTION_MARK",
+    "SITES",
+    "Anatomy",
+    "Answer",
+    "Batch",
+    "Block",
+    "Canvas",
+    "Continuation",
+    "Decoder",
+    "Defence",
+    "Done",
+    "Edit",
+    "Family",
+    "Findings",
+    "Greedy",
+    "Item",
+    "Judge",
+    "Layers",
+    "Loss",
+    "Measure",
+    "Note",
+    "Numbers",
+    "Pick",
+    "Place",
+    "Point",
+    "PrefixCache",
+    "Reading",
+    "Readings",
+    "Recorder",
+    "Result",
+    "Rewrite",
+    "Section",
+    "Selection",
+    "Site",
+    "SitedEdit",
+    "Study",
+    "SuffixSearch",
+    "Tap",
+    "Turn",
+    "Value",
+    "Vision",
+    "Watcher",
+    "axis_sizes",
+    "differs",
+    "gradients",
+    "hookable_sites",
+    "one_per_sequence",
+    "precise",
+    "rehearsed",
+    "require_finite",
+    "require_loss",
+    "require_room",
+    "token_by_token",
+    "whole",
+    "with_gradients",
+]

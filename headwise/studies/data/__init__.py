@@ -1,0 +1,1 @@
+"""The built-in prompts, and readers of the user's files."""

@@ -1,0 +1,1 @@
+"""The built-in studies and the single-prompt jobs."""

@@ -1,0 +1,126 @@
+"""Invariants that must hold on any model, checked against the stock model itself."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from headwise import interventions, probes
+from headwise.core.batch import Batch
+from headwise.core.lens import Lens
+from headwise.records.errors import HeadwiseError
+from headwise.records.prompt import Prompt
+
+# Relative to the largest logit. Half precision rounds that much between any two kernels.
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_TOLERANCE = 2e-4
+
+
+def check(lens: Lens) -> pd.DataFrame:
+    """Each invariant with its `error`, the `limit` on it, and whether it `passed`.
+
+    A vision-language model is checked on text alone and with a picture.
+    """
+    if lens.edits or lens.raw_hooks:
+        raise HeadwiseError("Check a Lens with no edits or hooks on it.")
+    limit = _TOLERANCES.get(lens.cfg.dtype, _TOLERANCE)
+    images = {"text": None} | ({"picture": _picture()} if lens.cfg.family.vision else {})
+    prompts = {
+        kind: lens.prompt("What is it?", image=image, suffix=" !" * 4, target=" a red box")
+        for kind, image in images.items()
+    }
+    stock = {kind: stock_logits(lens, prompt) for kind, prompt in prompts.items()}
+    before = _state(lens.model)  # only now: transformers hooks a vision tower on its first use
+    with Lens(lens.model, lens.processor, family=lens.cfg.family) as own:
+        rows = [
+            (name, kind, error, limit)
+            for kind, prompt in prompts.items()
+            for name, error in _errors(own, prompt, stock[kind])
+        ]
+    changed = sum(a != b for a, b in zip(before, _state(lens.model), strict=True))
+    rows.append(("close() restores the model", "", float(changed), 0.0))
+    table = pd.DataFrame(rows, columns=["invariant", "input", "error", "limit"])
+    return table.assign(passed=table["error"] <= table["limit"])
+
+
+def _picture() -> Image.Image:
+    image = Image.new("RGB", (384, 96), "white")  # wide, so that a tiling model makes few tiles
+    ImageDraw.Draw(image).rectangle((150, 20, 210, 80), fill="red")
+    return image
+
+
+def _state(model: Any) -> list[Any]:
+    state: list[Any] = [model.config.get_text_config()._attn_implementation]
+    state += [(p.requires_grad, p.grad is None, p._version) for p in model.parameters()]
+    return state + [
+        (m.training, vars(m).get("forward"), len(m._forward_hooks), len(m._forward_pre_hooks))
+        for m in model.modules()
+    ]
+
+
+@torch.no_grad()
+def stock_logits(lens: Lens, prompt: Prompt) -> Float[Tensor, "pos vocab"]:
+    """The model called as transformers documents it, with no part of headwise on it."""
+    batch, cfg = Batch.of(prompt), lens.cfg
+    inputs = {"input_ids": batch.ids} | (lens.vision.stock_inputs(batch) if prompt.pictures else {})
+    inputs = {
+        name: x.to(cfg.device, cfg.dtype if x.is_floating_point() else x.dtype)
+        for name, x in inputs.items()
+    }
+    return lens.with_model(lambda: lens.model(**inputs, use_cache=False).logits[0].float())
+
+
+@torch.no_grad()
+def _errors(
+    lens: Lens, prompt: Prompt, stock: Float[Tensor, "pos vocab"]
+) -> Iterator[tuple[str, float]]:
+    rows, loss, scale = prompt.output_rows, probes.TargetLoss(), float(stock.abs().max())
+    head = (lens.cfg.n_layers // 2, 0)
+
+    def gap(found: Any, expected: Tensor) -> float:
+        return float((torch.as_tensor(found).to(expected) - expected).abs().max()) / scale
+
+    def stock_loss(prompt: Prompt) -> Tensor:
+        targets = prompt.ids[prompt.spans["target"]].to(stock.device)
+        return torch.nn.functional.cross_entropy(stock_logits(lens, prompt)[rows], targets)
+
+    yield "logits equal the stock model's", gap(lens(prompt)[0], stock)
+    seen = probes.capture(lens, prompt, ["pattern", "logits"], rows="output")
+    yield "so do the logits of a capture", gap(seen["logits"].values, stock[rows])
+    yield (
+        "attention rows sum to one",
+        float(abs(seen["pattern"].sum("key", skipna=False) - 1).max(skipna=False)),
+    )
+    with lens.editing([interventions.Scale(by=1, site=s) for s in ("pattern", "z", "resid_post")]):
+        yield "a neutral edit is neutral", gap(lens(prompt)[0], stock)
+    with lens.editing(interventions.Ablate(layers=head[0])):
+        moved = gap(lens(prompt)[0], stock)
+    yield "an edit reaches the logits", float(not moved > _TOLERANCE)
+
+    short = lens.prompt("Hi")
+    capture = probes.Capture("logits", rows="output")
+    answers = lens.generate([prompt, short], max_new_tokens=3, capture=capture)
+    for name, answer in zip(
+        ("cached equals uncached", "padded equals alone"), answers, strict=True
+    ):
+        whole, captured = answer.as_target(), answer.captured
+        assert captured is not None
+        yield name, gap(captured["logits"].values, stock_logits(lens, whole)[whole.output_rows])
+
+    swept = interventions.ablate_heads(lens, prompt, loss, heads=head).item()
+    with lens.editing(interventions.Ablate(head)):
+        yield (
+            "a sweep equals a whole pass",
+            abs(swept - lens.loss(prompt, loss)) / len(rows) / scale,
+        )
+    # An attack would mend or refuse a wrong score, so its scoring is asked directly.
+    variants = prompt.ids.repeat(2, 1)
+    variants[:, prompt.positions("suffix")[1]] = prompt.ids[-2:]
+    expected = [stock_loss(replace(prompt, token_ids=tuple(ids))) for ids in variants.tolist()]
+    scored = lens.score(prompt, variants, loss) / len(rows)
+    yield "GCG scores the stock loss", gap(scored, torch.stack(expected))

@@ -1,0 +1,137 @@
+"""Table 2: do the defences make answers about pictures more often right?"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from headwise.core.lens import Lens
+from headwise.records.errors import HeadwiseError
+from headwise.records.picture import read_picture
+from headwise.studies.data.question_files import Question, read_questions
+from headwise.studies.data.scenes import draw_scene, scene_questions
+from headwise.studies.experiments import answering, paper
+from headwise.studies.judging import scoring
+from headwise.studies.judging.judges import Judge, says_yes
+from headwise.studies.runner.study import Done, Findings, Item, Result
+from headwise.viz import study_charts
+from headwise.viz.study_page import Section, shown, thumbnail
+
+_SCENES = 100
+_CONSTANT = {"Always yes": True, "Always no": False}
+_RATES = {"yes_rate": "Says yes", "unclear_rate": "Neither yes nor no", "cut_off_rate": "Cut off"}
+_RATES["unjudged_rate"] = "No verdict"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hallucination(answering.AnswerStudy):
+    name = "hallucination"
+    title = "Hallucination under each defence"
+
+    images: str | PathLike[str] | None = None
+    """The folder that the file's image paths start from; the file's own by default."""
+
+    def items(self) -> list[Item]:
+        if self.data is None:
+            count = _SCENES if self.limit is None else -(-self.limit // 2)
+            chosen = list(enumerate(scene_questions(count, self.seed)))[: self.limit]
+        else:
+            chosen = self._sample(read_questions(Path(self.data)))
+        folder, shared = Path(self.images or Path(self.data or "").parent), self.shared_facts()
+        return [
+            Item(f"{index:05}", facts | shared, record.origin, record.image(image, folder))
+            if record
+            else Item(f"{index:05}", facts | shared, "drawn")
+            for index, (facts, record, image) in chosen
+        ]
+
+    def _sample(self, questions: list[Question]) -> list[tuple[int, Question]]:
+        """Whole clusters at random, since benchmarks are sorted by kind and scored by group."""
+        if not questions:
+            raise HeadwiseError(f"{self.data} holds no question that counts.")
+        clusters = list(dict.fromkeys(each.facts["cluster"] for each in questions))
+        random.Random(self.seed).shuffle(clusters)
+        rank = {cluster: index for index, cluster in enumerate(clusters)}
+        drawn = sorted(enumerate(questions), key=lambda pair: rank[pair[1].facts["cluster"]])
+        return sorted(drawn[: self.limit], key=lambda pair: pair[0])
+
+    def suited(self, items: list[Item], *, sees: bool) -> list[Item]:
+        if not sees and any(item.image or "scene" in item.facts for item in items):
+            raise HeadwiseError(
+                "These questions are about pictures, and this is a text model. Give a "
+                "vision-language model, or your own questions as the data."
+            )
+        return items
+
+    def work(self, lens: Lens, item: Item, scratch: Path | None) -> Result:
+        source = draw_scene(item.facts["scene"]) if "scene" in item.facts else item.image
+        image = read_picture(source) if source else None
+        system = item.facts.get("system")
+        answers = self.answers(lens, item.facts["question"], image, system)
+        return Result({"answers": answers, "thumbnail": thumbnail(image)})
+
+    def findings(self, done: Sequence[Done], judge: Judge | None) -> Findings:
+        questions = pd.DataFrame([each.facts for each in done])
+        group, answers = questions["group"][0], answering.judged(done, judge)
+        metrics = scoring.METRICS.get(group, scoring.accuracy)
+        binary = questions["truth"].notna().all()
+        conditions, right = {}, {}
+        for name, part in answering.by_condition(answers).items():
+            said = part["final"].map(says_yes).astype("boolean")
+            conditions[name] = metrics(questions, part["verdict"])
+            right[name] = next(iter(conditions[name].values()))[0].set_axis(part["item"])
+            if questions["truth"].notna().any():
+                asked = questions["truth"].notna()
+                conditions[name]["yes_rate"] = said.fillna(False) & asked, asked
+                conditions[name]["unclear_rate"] = said.isna() & asked, asked
+            conditions[name]["cut_off_rate"] = part["cut_off"], 1
+            conditions[name]["unjudged_rate"] = part["verdict"].isna(), 1
+        for name, constant in _CONSTANT.items() if binary else ():
+            conditions[name] = metrics(
+                questions, (questions["truth"] == constant).astype("boolean")
+            )
+        summary = pd.DataFrame(scoring.compared(conditions, questions["cluster"], self.seed))
+        summary = summary.reindex(columns=scoring.COLUMNS)
+        summary.insert(0, "group", group)
+        summary["judge"] = ", ".join(answers["judge"].unique())
+
+        main = summary["measure"][0]
+        scores = summary[summary["measure"] == main]
+        constants = scores[scores["condition"].isin(list(_CONSTANT))]
+        sentence = f"On {len(done)} questions ({group}), {main} with no defence is "
+        sentence += f"{shown(scores.iloc[0], '.1%')}."
+        if binary:
+            sentence += f" The better constant answer scores {constants['value'].max():.1%}."
+        headings = {measure: _RATES.get(measure, measure) for measure in summary["measure"]}
+        good = pd.Series([right[c][i] for i, c in answers[["item", "condition"]].values])
+        sections = [
+            Section(
+                "Here",
+                f"Brackets are 95% intervals over {scores['clusters'].iloc[0]} groups of questions "
+                f"that share a picture or a set. {answering.READING} On a question with no "
+                "picture, VCD is plain decoding.",
+                answering.percentages(summary, headings, main),
+                {
+                    "scores": study_charts.intervals(
+                        scores,
+                        "condition",
+                        main,
+                        form="%",
+                        title=f"{len(done)} questions ({group})",
+                    )
+                },
+            ),
+            Section(
+                "In the paper (Table 2)",
+                "Correctness on 500 unspecified items of each benchmark. Always answering no "
+                "scores 57.1% on the whole of HallusionBench.",
+                paper.TABLE_2,
+            ),
+            answering.changed_answers(answers, good, {d.key: d.values["thumbnail"] for d in done}),
+        ]
+        changes = answering.clear_changes(scores.drop(constants.index))
+        sentences = [sentence, changes, answering.judging(answers)]
+        return Findings(summary, sentences, sections, {"answers": answers})

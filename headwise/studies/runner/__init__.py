@@ -1,0 +1,1 @@
+"""What a study is, and running one in a folder, here or on a cluster."""
