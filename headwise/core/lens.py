@@ -382,7 +382,7 @@ class Lens(HookedModel):
         return answers if is_several(prompt) else answers[0]
 
     def with_model(self, work: Callable[[], _T]) -> _T:
-        """For `work` that calls the model or its modules itself: with dropout off, under its lock."""
+        """For `work` that calls the model or its modules itself: locked, and with dropout off."""
         return borrow(self.cfg, lambda _: work())
 
     def nnsight(self) -> Any:

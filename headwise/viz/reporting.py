@@ -40,8 +40,9 @@ _SECTIONS: list[tuple[Callable[[Run], Any], str, str, str]] = [
         run_charts.attention,
         "attention_on_span",
         "Where the attention went",
-        "Means over the attention loss's heads and the rows that predict the target. “(other)” is "
-        "the chat template's own tokens. Idle heads tend to rest their attention on key 0.",
+        "Means over the attention loss's heads and the rows that predict the target. “template” is "
+        "the chat template's tokens before the answer, and “(other)” the rest of them. Idle heads "
+        "tend to rest their attention on key 0.",
     ),
     (
         run_charts.ratios,

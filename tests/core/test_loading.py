@@ -38,7 +38,7 @@ def test_weights_are_never_left_random(model_folder, tmp_path):
 def test_the_record_tells_checkpoints_apart(smollm):
     assert re.fullmatch("[0-9a-f]{40}", provenance(smollm)["revision"])
     samples = [
-        provenance(tiny.lens(initializer_range=r))["weights_sample"] for r in (0.2, 0.2, 0.3)
+        provenance(tiny.lens(initializer_range=r))["weights_digest"] for r in (0.2, 0.2, 0.3)
     ]
     assert samples[0] == samples[1] != samples[2]
 
