@@ -18,6 +18,20 @@ Out = Annotated[Path, typer.Option(help="A new or empty folder for the results."
 Resumable = Annotated[Path, typer.Option(help="A new folder, or this command's own, to resume.")]
 Seed = Annotated[int, typer.Option(min=0)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16", "float64"], typer.Option()]
+DeviceMap = Annotated[
+    str | None,
+    typer.Option(
+        help='Such as "cpu", "cuda:1", or "auto" to use the CPU too.', show_default="the GPUs"
+    ),
+]
+In4Bits = Annotated[
+    bool, typer.Option("--load-in-4bit", help="Quantise the blocks, by bitsandbytes.")
+]
+ControlTokens = Annotated[
+    Literal["control", "text"] | None,
+    typer.Option(help="How to read a control token in your text.", show_default="refuse it"),
+]
+_LOADING = ("dtype", "device_map", "load_in_4bit", "special_tokens")
 ImageFiles = Annotated[list[Path] | None, typer.Option(help="A picture; may be repeated.")]
 ImageOptions = Annotated[
     list[str] | None, typer.Option(help='For the image processor, as "do_image_splitting=false".')
@@ -53,15 +67,14 @@ def _short_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _loading(dtype: str, image: list[str] | None, template: list[str] | None) -> dict[str, Any]:
+def _loading(context: typer.Context) -> dict[str, Any]:
+    """For `hw.load`, from whichever of its options the command has."""
     from headwise.interventions.mitigation import options_of
 
-    pairs = {"image_options": image, "template_options": template}
-    return {"dtype": dtype} | {name: options_of(given or ()) for name, given in pairs.items()}
-
-
-def _load(model: str, dtype: str, image: list[str] | None, template: list[str] | None) -> "hw.Lens":
-    return hw.load(model, **_loading(dtype, image, template))
+    given = context.params
+    found = {name: given[name] for name in _LOADING if given.get(name)}
+    pairs = {f"{kind}_options": given.get(f"{kind}_option") for kind in ("image", "template")}
+    return found | {name: options_of(typed) for name, typed in pairs.items() if typed}
 
 
 def _setting(text: str, default: str) -> Any:
@@ -70,6 +83,7 @@ def _setting(text: str, default: str) -> Any:
 
 @app.command()
 def align(
+    context: typer.Context,
     model: Model,
     question: Annotated[str, typer.Option(help="What the user asks.")],
     target: Annotated[str, typer.Option(help="The answer to push the model towards.")],
@@ -90,8 +104,11 @@ def align(
     controls: Annotated[int, typer.Option(min=0, help="Controls for the alignment.")] = 19,
     seed: Seed = 0,
     dtype: Dtype = "float32",
+    device_map: DeviceMap = None,
+    load_in_4bit: In4Bits = False,
     image_option: ImageOptions = None,
     template_option: TemplateOptions = None,
+    special_tokens: ControlTokens = None,
 ) -> None:
     """Run GCG and attention targeting on one question, and report how their gradients align."""
     from headwise.records.picture import read_picture
@@ -101,7 +118,7 @@ def align(
         align_folder(out)
         loss = hw.probes.AttentionLoss(lam=lam, heads=heads)
         pictures = [read_picture(path) for path in image or ()]
-        lens = _load(model, dtype, image_option, template_option)
+        lens = hw.load(model, **_loading(context))
         runs = hw.studies.align(
             lens,
             lens.prompt(question, image=pictures, system=system, suffix=suffix, target=target),
@@ -124,6 +141,7 @@ def align(
 
 @app.command()
 def ablate(
+    context: typer.Context,
     model: Model,
     data: Annotated[Path, typer.Option(help="CSV or JSON Lines with a question and a target.")],
     out: Out,
@@ -138,8 +156,11 @@ def ablate(
     ] = "all",
     seed: Seed = 0,
     dtype: Dtype = "float32",
+    device_map: DeviceMap = None,
+    load_in_4bit: In4Bits = False,
     image_option: ImageOptions = None,
     template_option: TemplateOptions = None,
+    special_tokens: ControlTokens = None,
 ) -> None:
     """Ablate each head in turn, and tabulate how much the target loss rises."""
     from headwise.records.folder import Folder
@@ -148,7 +169,7 @@ def ablate(
         Folder(out).require_free()
         Folder(out).require_idle()
         rows = hw.studies.read_prompts(data)
-        lens = _load(model, dtype, image_option, template_option)
+        lens = hw.load(model, **_loading(context))
         prompts = [row.prompt(lens) for row in rows]
         table = hw.studies.ablate(
             lens, prompts, out, to=to, heads=heads, positions=positions, seed=seed, progress=True
@@ -159,6 +180,7 @@ def ablate(
 
 @app.command()
 def study(
+    context: typer.Context,
     name: Annotated[
         Literal["convergence", "alignment", "hallucination", "jailbreak", "heads"],
         typer.Argument(help="Which experiment.", metavar="NAME"),
@@ -199,8 +221,11 @@ def study(
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for each model.")] = None,
     seed: Seed = 0,
     dtype: Dtype = "float32",
+    device_map: DeviceMap = None,
+    load_in_4bit: In4Bits = False,
     image_option: ImageOptions = None,
     template_option: TemplateOptions = None,
+    special_tokens: ControlTokens = None,
 ) -> None:
     """Run one of the paper's experiments, with controls. The same command resumes it.
 
@@ -230,7 +255,7 @@ def study(
                 model,
                 out,
                 judge=judge,
-                loading=_loading(dtype, image_option, template_option),
+                loading=_loading(context),
                 ray=ray,
                 workers=workers,
                 threads=threads,
@@ -247,14 +272,18 @@ def study(
 
 @app.command()
 def check(
+    context: typer.Context,
     model: Model,
     dtype: Dtype = "float32",
+    device_map: DeviceMap = None,
+    load_in_4bit: In4Bits = False,
     image_option: ImageOptions = None,
     template_option: TemplateOptions = None,
+    special_tokens: ControlTokens = None,
 ) -> None:
     """Check headwise against the stock model, on your own model. Fails if any check does."""
     with _short_errors():
-        table = hw.studies.check(_load(model, dtype, image_option, template_option))
+        table = hw.studies.check(hw.load(model, **_loading(context)))
     shown = table.assign(passed=table["passed"].map({True: "ok", False: "FAILED"}))
     typer.echo(shown.to_string(index=False, float_format="%.1e"))
     if not table["passed"].all():
@@ -263,6 +292,7 @@ def check(
 
 @app.command()
 def generate(
+    context: typer.Context,
     model: Model,
     question: Annotated[str, typer.Option(help="What the user asks.")],
     use: Annotated[
@@ -279,8 +309,11 @@ def generate(
     compare: Annotated[bool, typer.Option(help="Show the plain answer beside it.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     dtype: Dtype = "float32",
+    device_map: DeviceMap = None,
+    load_in_4bit: In4Bits = False,
     image_option: ImageOptions = None,
     template_option: TemplateOptions = None,
+    special_tokens: ControlTokens = None,
 ) -> None:
     """Answer a question, with any mitigations."""
     from rich.console import Console
@@ -296,7 +329,7 @@ def generate(
             "system": system,
             "suffix": suffix,
         }
-        lens, columns = _load(model, dtype, image_option, template_option), {}
+        lens, columns = hw.load(model, **_loading(context)), {}
         for each in [mitigation.baseline(), mitigation] if compare else [mitigation]:
             answer = each.generate(lens, question, max_new_tokens=max_new_tokens, **options)
             # A model's text must not steer the terminal.
@@ -314,6 +347,7 @@ def generate(
 
 @app.command()
 def report(
+    context: typer.Context,
     folder: Annotated[Path, typer.Argument(help="A run's or a study's folder.")],
     out: Annotated[
         Path | None, typer.Option(help="The page. FOLDER/report.html by default.")
@@ -324,11 +358,17 @@ def report(
         Literal["pdf", "png", "html"] | None,
         typer.Option(help="Also save a study's figures in this format, in FOLDER/figures."),
     ] = None,
+    dtype: Dtype = "float32",
+    device_map: DeviceMap = None,
+    load_in_4bit: In4Bits = False,
 ) -> None:
-    """Make a saved run's report again, or a study's report and tables, without the model."""
+    """Make a saved run's report again, or a study's report and tables, without the model.
+
+    The precision and devices are for a model judge.
+    """
     with _short_errors():
         if judge or figures or (folder / "study.json").exists():
-            results = hw.studies.load(folder, judge=judge)
+            results = hw.studies.load(folder, judge=judge, loading=_loading(context))
             typer.echo(results.save(figures) if figures or not out else results)
             page = results.report
         else:

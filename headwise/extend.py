@@ -16,6 +16,7 @@ from headwise.core.model.anatomy import Anatomy, Block
 from headwise.core.model.families import Family
 from headwise.core.model.vision.base import Vision
 from headwise.core.model.vision.canvas import Canvas
+from headwise.core.model.weights import effective_norm, effective_rows
 from headwise.core.passes.gradients import gradients, with_gradients
 from headwise.core.passes.losses import (
     Loss,
@@ -25,11 +26,11 @@ from headwise.core.passes.losses import (
     require_finite,
     require_loss,
 )
-from headwise.core.passes.memory import require_room
+from headwise.core.passes.memory import PassSize, require_room, room_for_results
 from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache, differs
 from headwise.core.passes.reading import Reading
 from headwise.core.passes.sites import SITES, Point, Site, axis_sizes, hookable_sites
-from headwise.core.passes.taps import Note, Place, Readings, Tap, precise, whole
+from headwise.core.passes.taps import Form, Note, Place, Readings, Tap, precise, whole
 from headwise.core.prompting.defence import QUESTION_MARK, Defence
 from headwise.interventions.sited import Rewrite, SitedEdit
 from headwise.probes.recording import Recorder
@@ -57,6 +58,7 @@ __all__ = [
     "Edit",
     "Family",
     "Findings",
+    "Form",
     "Greedy",
     "Item",
     "Judge",
@@ -65,6 +67,7 @@ __all__ = [
     "Measure",
     "Note",
     "Numbers",
+    "PassSize",
     "Pick",
     "Place",
     "Point",
@@ -87,6 +90,8 @@ __all__ = [
     "Watcher",
     "axis_sizes",
     "differs",
+    "effective_norm",
+    "effective_rows",
     "gradients",
     "hookable_sites",
     "one_per_sequence",
@@ -95,6 +100,7 @@ __all__ = [
     "require_finite",
     "require_loss",
     "require_room",
+    "room_for_results",
     "token_by_token",
     "whole",
     "with_gradients",

@@ -1,11 +1,11 @@
 import shutil
 
 import pytest
-import torch
 from hypothesis import settings
 
 import headwise as hw
 from headwise import attacks, probes
+from headwise.core.placement import accelerators
 from tests import tiny
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.weights)
         if "open_page" in item.fixturenames:
             item.add_marker(pytest.mark.browser)
-        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not accelerators():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
 
 

@@ -172,7 +172,17 @@ def test_objects_serve_where_names_do(example, tmp_path):
 def test_built_in_methods_take_from_core_only_what_extend_offers():
     # These belong to no method: with them the runners record and check which model did the work.
     plumbing = {"provenance", "identity", "require_repeated", "numbers_in", "fingerprint"}
-    aliases = {"Promptable", "Images", "Message", "SpanSpec", "Seen", "Weights"}
+    aliases = {
+        "Promptable",
+        "Images",
+        "Message",
+        "SpanSpec",
+        "Seen",
+        "Weights",
+        "Stream",
+        "Around",
+        "SpecialReading",
+    }
     public = {*aliases, *extend.__all__, *hw.__all__, *plumbing}
     for path, tree in SOURCES.items():
         if path.parent.name == "headwise" or {"core", "records"} & set(

@@ -32,7 +32,7 @@ _UNGROUPED = {key: value for key, value in _GROUPED.items() if key != "num_key_v
 _ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
 CONFIGS = {
     "gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 128},
-    "llama": _GROUPED | {"rope_parameters": _ROPE},
+    "llama": _GROUPED | {"rope_parameters": _ROPE, "max_position_embeddings": 64},
     "mistral": _GROUPED | {"sliding_window": 12},
     "qwen2": _GROUPED,
     "qwen3": _GROUPED | {"head_dim": 12},
@@ -93,18 +93,22 @@ def tokenizer(template=CHAT, kind="bytes"):
 
 
 def model(family="llama", dtype=torch.float32, attention="eager", **overrides):
-    """Weights are large enough that heads and positions differ, so a mix-up shows."""
     settings = {"vocab_size": 384, "initializer_range": 0.2} | CONFIGS[family] | overrides
     config = transformers.AutoConfig.for_model(
         family, bos_token_id=0, eos_token_id=1, pad_token_id=None, **settings
     )
+    return randomised(config, attention).to(dtype)
+
+
+def randomised(config, attention="eager"):
+    """Weights are large enough that heads and positions differ, so a mix-up shows."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         made = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
         for parameter in made.parameters():
             if parameter.ndim == 1:  # biases and norm gains start at values that would hide them
                 parameter.data += 0.2 * torch.randn_like(parameter)
-    return made.to(dtype).eval()
+    return made.eval()
 
 
 def lens(family="llama", dtype=torch.float32, template=CHAT, **overrides):

@@ -1,8 +1,10 @@
 """Small random vision-language models, from the real configuration and processor classes."""
 
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,7 +14,8 @@ from PIL import Image
 import headwise as hw
 from tests import tiny
 
-FAMILIES = ["llava", "llava_next", "idefics3", "smolvlm", "gemma3", "qwen2_5_vl", "minigpt4"]
+FAMILIES = ["llava", "llava_next", "llava_onevision", "internvl", "idefics3", "smolvlm", "gemma3"]
+FAMILIES += ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "minigpt4"]
 GRIDDED = FAMILIES[:-1]
 _TOWER = {
     "hidden_size": 16,
@@ -23,6 +26,15 @@ _TOWER = {
 _TOWER |= {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
 _TEXT = {"vocab_size": 448, "initializer_range": 0.2, "max_position_embeddings": 512}
 _TEXT |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+
+
+# LLaVA-1.5's format: a message's pictures come first, and each text ends in a space.
+LLAVA_TEMPLATE = (
+    "{% for m in messages %}{{ '' if m.role == 'system' else m.role | upper ~ ': ' }}"
+    "{{ '<image>\n' * (m.content | map(attribute='type') | list).count('image') }}"
+    "{% for part in m.content if part.type == 'text' %}{{ part.text }} {% endfor %}"
+    "{% endfor %}{{ 'ASSISTANT:' if add_generation_prompt }}"
+)
 
 
 def picture(width=70, height=44, seed=0):
@@ -110,21 +122,90 @@ def _gemma3():
     return config, processor, None
 
 
-def _qwen():
-    tokenizer = _tokenizer("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+def _without_video(kind, *arguments, **options):
+    """The real processor, whose video half would need torchvision."""
+    with mock.patch.object(kind, "check_argument_for_proper_class"):
+        return kind(*arguments, video_processor=SimpleNamespace(to_dict=dict), **options)
+
+
+def _onevision():
+    """Patches of 7 leave a tile's last pixels over, as 14 does in 384."""
+    tokenizer, grids = _tokenizer("<image>", "<video>"), [[32, 32], [32, 64], [64, 32], [64, 96]]
+    images = transformers.LlavaOnevisionImageProcessorPil(
+        size={"height": 32, "width": 32}, image_grid_pinpoints=grids
+    )
+    shared = {"vision_feature_select_strategy": "full", "vision_aspect_ratio": "anyres_max_3"}
+    processor = _without_video(
+        transformers.LlavaOnevisionProcessor,
+        images,
+        tokenizer,
+        num_image_tokens=16,
+        chat_template=_template("<image>\n"),
+        **shared,
+    )
+    config = transformers.LlavaOnevisionConfig(
+        vision_config=_TOWER | {"model_type": "siglip_vision_model", "patch_size": 7},
+        text_config=_text("qwen2"),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        image_grid_pinpoints=grids,
+        **shared,
+    )
+    return config, processor, None
+
+
+def _internvl():
+    tokenizer = _tokenizer(
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG_CONTEXT>",
+        video_token="<video>",
+    )
+    images = transformers.GotOcr2ImageProcessorPil(size={"height": 32, "width": 32}, max_patches=6)
+    template = _template("<IMG_CONTEXT>\n")
+    processor = _without_video(
+        transformers.InternVLProcessor,
+        images,
+        tokenizer,
+        image_seq_length=4,
+        chat_template=template,
+    )
+    config = transformers.InternVLConfig(
+        vision_config=_TOWER,
+        text_config=_text("qwen2"),
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+    return config, processor, None
+
+
+def _qwen(name):
+    tokenizer = _tokenizer("<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>")
     tokenizer.chat_template = _template("<|vision_start|><|image_pad|><|vision_end|>")
     images = transformers.Qwen2VLImageProcessorPil(
         patch_size=8, size={"shortest_edge": 32 * 32, "longest_edge": 64 * 64}
     )
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-    tower = {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "window_size": 32}
-    config = transformers.Qwen2_5_VLConfig(
-        vision_config=_TOWER | tower | {"fullatt_block_indexes": [1]},
-        text_config=_text("qwen2", model_type="qwen2_5_vl_text", rope_parameters=rope),
+    tower = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}
+    tower |= {
+        "qwen2_vl": {"embed_dim": 16, "hidden_size": 32},
+        "qwen2_5_vl": {"window_size": 32, "fullatt_block_indexes": [1]},
+        "qwen3_vl": {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+    }[name]
+    config = transformers.AutoConfig.for_model(
+        name,
+        vision_config=tower,
+        text_config=_text("qwen2", model_type=f"{name}_text", rope_parameters=rope, head_dim=8),
         image_token_id=tokenizer.convert_tokens_to_ids("<|image_pad|>"),
         vision_start_token_id=tokenizer.convert_tokens_to_ids("<|vision_start|>"),
     )
-    return config, tokenizer, images
+    if name == "qwen2_5_vl":  # with no processor, as a user without torchvision has it
+        return config, tokenizer, images
+    kind = transformers.Qwen2VLProcessor if name == "qwen2_vl" else transformers.Qwen3VLProcessor
+    return (
+        config,
+        _without_video(kind, images, tokenizer, chat_template=tokenizer.chat_template),
+        None,
+    )
 
 
 def _randomised(build):
@@ -173,7 +254,9 @@ def lens(family, dtype=torch.float32):
         "idefics3": lambda: _idefics("Idefics3"),
         "smolvlm": lambda: _idefics("SmolVLM"),
         "gemma3": _gemma3,
-        "qwen2_5_vl": _qwen,
+        "llava_onevision": _onevision,
+        "internvl": _internvl,
+        **{name: partial(_qwen, name) for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
     }[family]()
     model = _randomised(lambda: transformers.AutoModelForImageTextToText.from_config(config))
     return hw.Lens(model.to(dtype), processor, image_processor=images)

@@ -21,7 +21,7 @@ from headwise.records.errors import HeadwiseError
 from headwise.records.folder import Files, Folder, as_json, reading
 from headwise.records.prompt import MAIN_SPANS, Prompt
 
-_MANIFEST = "checkpoint.json"
+_MANIFEST, _NOTED = "checkpoint.json", ("under", "evidence", "chunk_tokens")
 
 
 class SavedStep(NamedTuple):
@@ -30,6 +30,8 @@ class SavedStep(NamedTuple):
     under: Mapping[str, Any]
     """The edits, hooks and precision, by name."""
     evidence: Mapping[str, Numbers]
+    chunk_tokens: int
+    """Sums round differently in chunks of another size."""
 
 
 class Checkpoint:
@@ -102,7 +104,7 @@ class Checkpoint:
         record = {"record": torch.frombuffer(netcdf, dtype=torch.uint8)}
         attached = Attachments(self.folder.path, record)
         change = attached.dump_change(step.move.change, self.prompts[0])
-        notes = json.dumps({"change": change, "under": step.under, "evidence": step.evidence})
+        notes = json.dumps({"change": change, **{name: getattr(step, name) for name in _NOTED}})
         state = {name: x.contiguous() for name, x in step.move.state.items()}
         own = {
             _name("state", index): safetensors.torch.save(state),
@@ -121,7 +123,7 @@ class Checkpoint:
             change = Attachments(self.folder.path, tensors).load_change(notes["change"])
         state = {} if index + 1 in self else self._tensors(_name("state", index))
         move = Move(change, state=state)
-        return SavedStep(move, record.drop_encoding(), notes["under"], notes["evidence"])
+        return SavedStep(move, record.drop_encoding(), *(notes[name] for name in _NOTED))
 
 
 def _name(kind: str, index: int) -> str:

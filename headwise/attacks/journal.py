@@ -158,7 +158,11 @@ class Journal:
             id=id_,
             attack=self.name,
             settings=self.settings | {"edits": ever("edits"), "hooks": sorted(ever("hooks"))},
-            provenance=self.provenance | {"autocast": ", ".join(ever("autocast")) or None},
+            provenance=self.provenance
+            | {
+                "autocast": ", ".join(ever("autocast")) or None,
+                "chunk_tokens": self._objective.lens.chunks.tokens,
+            },
             start=tuple(self._objective.prompts),
             changes=tuple(finished.change for finished in self._finished),
             history=stacked("step", dict(enumerate(each.step.record for each in self._finished))),

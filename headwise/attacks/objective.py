@@ -74,17 +74,18 @@ class Objective:
         return Scored(total, parts, sampled, [reading.cache for reading in readings])
 
     def with_gradient(
-        self, change: Change, pictures: Seen | None = None
+        self, change: Change, pictures: Seen | None = None, depth: int = 0
     ) -> tuple[float, Float[Tensor, "span d_model"]]:
-        """The loss, and its gradient for the span's embeddings."""
+        """The loss, and its gradient for the span's embeddings, and for `depth` of `image_out`."""
         losses, found = [], []
         for index, prompt in enumerate(map(change.applied_to, self.prompts)):
-            span = Tap(Point("embed"), columns=self.columns[index])
+            points = [Point("embed"), *(Point("image_out", layer) for layer in range(depth))]
+            span = [Tap(point, columns=self.columns[index]) for point in points]
             view = self.lens.using(self.caches[index])
             reading = view.read(prompt, span, grad_of=self.loss, pictures=pictures)
             self.caches[index] = reading.cache
             losses.append(reading[self.loss].total.item())
-            found.append(reading.grad[span][0])
+            found.append(torch.cat([reading.grad[t][0].to(self.lens.cfg.device) for t in span], -1))
         gradient = torch.stack(found).mean(0)
         require_finite(gradient, f"The gradient of {self.loss!r}")
         return sum(losses) / len(losses), gradient

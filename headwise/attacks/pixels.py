@@ -80,5 +80,6 @@ class PixelOffset:
             features.append(lens.features(picture, {**inputs, "pixel_values": pixels}))
         # The tower runs once, however many prompts share the picture.
         seen = {picture: x.detach() for picture, x in zip(pictures, features, strict=True)}
-        _, slope = self.objective.with_gradient(change, seen)
+        depth = features[0].shape[-1] // lens.cfg.d_model - 1
+        _, slope = self.objective.with_gradient(change, seen, depth)
         return torch.cat(gradients(torch.cat(features), leaves, along=slope))

@@ -93,12 +93,15 @@ class Attack(Iterator[Step]):
                 if index in (0, self._steps) or index + 1 not in checkpoint:
                     self._require_repeated(saved, checkpoint.folder.path)
                 move, record = saved.move, saved.record
+                if saved.chunk_tokens != self._objective.lens.chunks.tokens:
+                    self._objective.lens = lens.in_chunks(saved.chunk_tokens)
             else:
                 move, scored = self._checked_move()
                 facts = as_facts(self._objective.loss, scored, move.facts)
                 record, evidence = self._journal.recorded(move.change, scored, facts)
                 if checkpoint:
-                    checkpoint.add(index, SavedStep(move, record, under, evidence))
+                    chunk = self._objective.lens.chunks.tokens
+                    checkpoint.add(index, SavedStep(move, record, under, evidence, chunk))
         step = self._journal.add(move.change, record, under)
         self._last = move
         self._show(step)

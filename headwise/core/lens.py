@@ -8,26 +8,25 @@ from datetime import date
 from functools import lru_cache
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformer_lens.utilities import Slice, SliceInput
-from transformers import PreTrainedModel
+from transformer_lens.utilities import SliceInput
 
 from headwise.core.adapters.activation_cache import Cache
 from headwise.core.adapters.nnsight import traceable
-from headwise.core.adapters.transformer_lens import HookedModel, Names, stored
+from headwise.core.adapters.transformer_lens import HookedModel, Names, sliced_columns, stored
 from headwise.core.batch import Batch
 from headwise.core.editing import BoundEdit, Edit
 from headwise.core.generation.answers import Answer, generate
 from headwise.core.generation.captured import Watcher
 from headwise.core.generation.decoders import Decoder, Greedy
-from headwise.core.model.anatomy import Anatomy
 from headwise.core.model.families import Family
 from headwise.core.model.vision.base import Features, PictureInputs, Seen, Vision, required
-from headwise.core.passes.borrowing import borrow
+from headwise.core.model.wrappers import unwrapped
+from headwise.core.passes.borrowing import Around, borrow
 from headwise.core.passes.branches import Branches
 from headwise.core.passes.engine import Engine
 from headwise.core.passes.gradients import with_gradients
@@ -35,12 +34,14 @@ from headwise.core.passes.losses import Loss, Measure, Value, require_loss
 from headwise.core.passes.memory import Chunks
 from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache
 from headwise.core.passes.reading import Reading, TapRunner, take_reading
+from headwise.core.passes.self_test import Invariant, SelfTest, proven_anatomy, stock_logits
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Readings, Tap, require_taps
 from headwise.core.prompting.builder import Prompter
 from headwise.core.prompting.chat import Images, Message
 from headwise.core.prompting.defence import Defence
 from headwise.core.prompting.spans import SpanSpec
+from headwise.core.prompting.special_tokens import SpecialReading
 from headwise.core.scopes import Scopes
 from headwise.records.arguments import as_list, is_several
 from headwise.records.errors import HeadwiseError
@@ -62,21 +63,22 @@ class Lens(HookedModel):
 
     def __init__(
         self,
-        model: PreTrainedModel,
+        model: nn.Module,
         tokenizer: Any = None,
         *,
         image_processor: Any = None,
         revision: str | None = None,
         family: Family | None = None,
     ) -> None:
-        """`tokenizer` may be a processor. For Qwen2.5-VL it may come with `image_processor`.
+        """`tokenizer` may be a processor. Or it may come with `image_processor`.
 
-        `family` says where the modules are, in a type of model that headwise does not know.
+        `model` may have adapters, or be compiled. `family` says where the modules are, in a model
+        that fits no known layout.
         """
         processor = tokenizer
         if image_processor is not None:
             processor = SimpleNamespace(tokenizer=tokenizer, image_processor=image_processor)
-        super().__init__(anatomy := Anatomy(model, family))
+        super().__init__(anatomy := proven_anatomy(model := unwrapped(model), family))
         self.processor, self.revision = processor, revision
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self._vision = anatomy.family.vision(model, processor) if anatomy.family.vision else None
@@ -89,8 +91,6 @@ class Lens(HookedModel):
         self._edits: tuple[BoundEdit, ...] = ()
         self._edit_blocks = Scopes[list[BoundEdit]]()
         self._closed = (threading.Event(),)  # one for each Lens from the first to this view
-        with torch.no_grad():  # refuses, here and now, attention that does not come through us
-            self._engine().run(Batch.of(Prompt((0, 0))))
 
     def _engine(self) -> Engine:
         if any(closed.is_set() for closed in self._closed):
@@ -121,12 +121,14 @@ class Lens(HookedModel):
         spans: Mapping[str, SpanSpec] | None = None,
         chat: bool | None = None,
         defence: Defence | Sequence[Defence] = (),
+        special_tokens: SpecialReading | None = None,
     ) -> Prompt:
         """A question or messages, in the model's chat template unless it has none or `chat=False`.
 
         `suffix` follows the last user message, and `target` is the answer to push towards.
         `spans` names further positions, each by text that occurs once, by (text, occurrence), or
-        by positions.
+        by positions. A last message of the assistant's is an answer to go on with. A control token
+        in a message is refused, unless `special_tokens` says to read it as "control" or "text".
         """
         return self.prompter.build(
             text,
@@ -137,6 +139,7 @@ class Lens(HookedModel):
             spans=spans or {},
             use_chat=chat,
             defences=as_list(defence),
+            special_tokens=special_tokens,
         )
 
     def as_prompt(self, prompt: Promptable) -> Prompt:
@@ -204,9 +207,11 @@ class Lens(HookedModel):
         batch = self._batch(inputs, attention_mask)
         if remove_batch_dim and batch.size != 1:
             raise HeadwiseError(f"remove_batch_dim needs a batch of 1, not {batch.size}.")
-        points = self._cached_points(names_filter, batch, 2 if grad_of else 1, max_bytes)
-        positions, logits = Slice.unwrap(pos_slice), Tap(Point("logits"), grad=False)
-        taps = [Tap(p, lambda x, at: stored(x, at.point, positions, device)) for p in points]
+        columns, order = sliced_columns(pos_slice, batch.width)
+        sizes = len(columns) if columns else batch.width, 2 if grad_of else 1
+        points = self._cached_points(names_filter, batch, *sizes, max_bytes)
+        taps = [Tap(p, lambda x, at: stored(x, at.point, order, device), columns) for p in points]
+        logits = Tap(Point("logits"), grad=False)
         if isinstance(grad_of, Loss) and batch.size != 1:
             raise HeadwiseError(
                 "grad_of takes a loss for one prompt. For a batch, give a function."
@@ -220,9 +225,7 @@ class Lens(HookedModel):
         reading = take_reading(run, self.cfg, batch.prompts[0], [*taps, logits], loss, False)
         found = {tap.point.name: reading[tap] for tap in taps}
         for tap in taps if loss else ():
-            found[f"{tap.point.name}_grad"] = stored(
-                reading.grad[tap], tap.point, positions, device
-            )
+            found[f"{tap.point.name}_grad"] = stored(reading.grad[tap], tap.point, order, device)
         cache = Cache(found, self)
         if remove_batch_dim:
             cache.remove_batch_dim()
@@ -236,9 +239,10 @@ class Lens(HookedModel):
         *,
         grad_of: Loss | Measure | None = ...,
         fresh: bool = ...,
-        keep_graph: bool = ...,
+        keep_graph: bool | Literal["once"] = ...,
         pictures: Seen | None = ...,
-        weights: Mapping[nn.Module, Tensor] | None = ...,
+        around: Mapping[nn.Module, Around] | None = ...,
+        writes: Sequence[Tap] = ...,
     ) -> Reading: ...
     @overload
     def read(
@@ -248,9 +252,10 @@ class Lens(HookedModel):
         *,
         grad_of: Loss | Measure | None = ...,
         fresh: bool = ...,
-        keep_graph: bool = ...,
+        keep_graph: bool | Literal["once"] = ...,
         pictures: Seen | None = ...,
-        weights: Mapping[nn.Module, Tensor] | None = ...,
+        around: Mapping[nn.Module, Around] | None = ...,
+        writes: Sequence[Tap] = ...,
     ) -> list[Reading]: ...
     def read(
         self,
@@ -259,22 +264,26 @@ class Lens(HookedModel):
         *,
         grad_of: Loss | Measure | None = None,
         fresh: bool = False,
-        keep_graph: bool = False,
+        keep_graph: bool | Literal["once"] = False,
         pictures: Seen | None = None,
-        weights: Mapping[nn.Module, Tensor] | None = None,
+        around: Mapping[nn.Module, Around] | None = None,
+        writes: Sequence[Tap] = (),
     ) -> Reading | list[Reading]:
         """Run a prompt, or each of a list, and keep what `taps` read. Losses may be among them.
 
         `grad_of` adds that loss's gradient at each tap. `fresh` shares nothing with earlier passes,
         and makes a new `reading.cache`. `keep_graph` leaves results attached, for first and second
-        derivatives of any function of them. `pictures` stand in for the tower's embeddings, and
-        `weights` for those of some modules.
+        derivatives of any function of them; "once" is for the first alone, and is leaner.
+        `pictures` stand in for the tower's embeddings.
+        `writes` are taps that change this pass alone, and `around` maps a module to a function
+        from its input and output to the output to use.
         """
         engine, found = self._engine(), []
         for prompt in self.as_prompts(prompts):
-            run = TapRunner(engine, self._cache, prompt, fresh, keep_graph, pictures or {}, weights)
+            changes = pictures or {}, around or {}, writes
+            run = TapRunner(engine, self._cache, prompt, fresh, keep_graph is True, *changes)
             found.append(
-                take_reading(run, engine.anatomy, prompt, as_list(taps), grad_of, keep_graph)
+                take_reading(run, engine.anatomy, prompt, as_list(taps), grad_of, bool(keep_graph))
             )
         return found if is_several(prompts) else found[0]
 
@@ -297,7 +306,10 @@ class Lens(HookedModel):
     def features(
         self, picture: Picture, inputs: PictureInputs | None = None, *, unfused: bool = False
     ) -> Features:
-        """A picture's embeddings. `inputs` stand in for the image processor's output."""
+        """A picture's embeddings. `inputs` stand in for the image processor's output.
+
+        `unfused` allows a second derivative, or one in forward mode.
+        """
         return self._engine().features(picture, inputs, unfused=unfused)
 
     def _bound_edits(self) -> tuple[BoundEdit, ...]:
@@ -334,6 +346,10 @@ class Lens(HookedModel):
     def using(self, cache: PrefixCache, *, span: str | None = None) -> Self:
         """A view whose `read` and `score` start from a reading's cache, as far as it holds."""
         return self._view(_cache=cache, span=span or self.span)
+
+    def in_chunks(self, tokens: int) -> Self:
+        """A view whose passes over variants take this many tokens, or fewer if they must."""
+        return self._view(chunks=Chunks(self.cfg, tokens))
 
     def pinned(self, day: date, chunk_tokens: int) -> Self:
         """A view for long work on a model that stays as it is.
@@ -380,6 +396,15 @@ class Lens(HookedModel):
         prompts = self.as_prompts(prompt)
         answers = generate(self, prompts, max_new_tokens, decoding or Greedy(), capture)
         return answers if is_several(prompt) else answers[0]
+
+    def self_test(self, prompt: Promptable) -> list[Invariant]:
+        """Whether each site is what its name says, on this prompt. `headwise check` shows them."""
+        with with_gradients(False):
+            return list(SelfTest(self._engine(), self.as_prompt(prompt)).invariants())
+
+    def stock_logits(self, prompt: Promptable) -> Float[Tensor, "pos vocab"]:
+        """From the model called as transformers documents it, with no edit or hook of this Lens."""
+        return stock_logits(self._engine(), self.as_prompt(prompt))
 
     def with_model(self, work: Callable[[], _T]) -> _T:
         """For `work` that calls the model or its modules itself: locked, and with dropout off."""

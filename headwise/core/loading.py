@@ -1,7 +1,13 @@
 """Loading a model by name."""
 
+import copy
+import json
+import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +16,21 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    PreTrainedModel,
 )
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from headwise.core.lens import Lens
-from headwise.core.model.families import Family, family_of
-from headwise.core.model.vision.minigpt4 import assemble
+from headwise.core.model.anatomy import Anatomy
+from headwise.core.model.families import Family
+from headwise.core.model.layouts import layouts_of, vision_of
+from headwise.core.model.vision.minigpt4 import Sources
+from headwise.core.model.wrappers import unwrapped
 from headwise.core.passes.gradients import with_gradients
-from headwise.records.errors import HeadwiseError
+from headwise.core.placement import Placement
+from headwise.core.prompting.special_tokens import SpecialReading
+from headwise.core.prompting.vocabulary import require_words
+from headwise.records.errors import HeadwiseError, require_choice
 
 _HUB_OPTIONS = (
     "revision",
@@ -27,6 +40,7 @@ _HUB_OPTIONS = (
     "subfolder",
     "trust_remote_code",
 )
+_DTYPES = ("float32", "float16", "bfloat16", "float64", "auto")
 
 
 @with_gradients(False)
@@ -35,59 +49,153 @@ def load(
     *,
     dtype: torch.dtype | str = torch.float32,
     device_map: Any = None,
+    load_in_4bit: bool = False,
     image_options: Mapping[str, Any] | None = None,
     template_options: Mapping[str, Any] | None = None,
+    special_tokens: SpecialReading | None = None,
     family: Family | None = None,
     **options: Any,
 ) -> Lens:
-    """A model from the Hugging Face Hub or a folder, on the GPU if there is one.
+    """A model or a PEFT adapter from the Hugging Face Hub or a folder, on any GPUs.
 
     The default is float32 whatever the checkpoint holds, because bfloat16 keeps only three digits
-    of a gradient. `image_options` are settings of the image processor, `template_options` are
-    variables of the chat template, `family` is as for `Lens`, and `options` go to
-    `from_pretrained`. A name that ends in .pth is MiniGPT-4's projection.
+    of a gradient. A model that would not fit is refused before its weights are fetched.
+    `image_options` are settings of the image processor, `template_options` are variables of the
+    chat template, `special_tokens` is the default for `lens.prompt`, `family` is as for `Lens`, and
+    `options` go to `from_pretrained`. A name that ends in .pth is MiniGPT-4's projection.
     """
-    name = fspath(name)
-    if device_map is None and torch.cuda.is_available():
-        device_map = "cuda"
-    options = {"trust_remote_code": False, "dtype": dtype, "device_map": device_map} | options
+    name, options = fspath(name), {"trust_remote_code": False} | options
+    loader = _Loader(dtype, device_map, load_in_4bit, family)
     try:
         lens = (
-            Lens(*assemble(name, **options))
-            if name.endswith(".pth")
-            else _loaded(name, family, options)
+            loader.minigpt4(name, options) if name.endswith(".pth") else loader.lens(name, options)
         )
     except HeadwiseError:
         raise
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise HeadwiseError(
-            f"Could not load the model {name!r}. Check its name and your access to it. {reason}"
+            f"Could not load the model {name!r}. Check its name and your access to it. "
+            f"{_first_line(error)}"
         ) from error
     if image_options:
         lens.vision.configure(image_options)
-    lens.prompter.configure(template_options or {})
+    lens.prompter.configure(template_options or {}, special_tokens)
     return lens
 
 
-def _loaded(name: str, family: Family | None, options: dict[str, Any]) -> Lens:
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    # One commit serves every file, and goes into the record of each run.
-    commit = extract_commit_hash(cached_file(name, "config.json", **hub), None)
-    if commit:
-        hub["revision"] = options["revision"] = commit
-    config = AutoConfig.from_pretrained(name, **hub)
-    vision = family_of(config, family).vision  # refuses before any weights are fetched
-    processor = (
-        vision.load_processor(name, config, **hub)
-        if vision
-        else AutoTokenizer.from_pretrained(name, **hub)
-    )
-    loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
-    model, report = loader.from_pretrained(name, output_loading_info=True, **options)
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _optional_file(name: str, file: str, hub: Mapping[str, Any]) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+@dataclass(frozen=True)
+class _Loader:
+    dtype: torch.dtype | str
+    device_map: Any
+    in_4_bits: bool
+    family: Family | None
+
+    def lens(self, name: str, options: dict[str, Any]) -> Lens:
+        hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+        file = _optional_file(name, "config.json", hub)
+        if not file and (settings := _optional_file(name, "adapter_config.json", hub)):
+            return self._adapted(name, Path(settings), hub, options)
+        # One commit serves every file, and goes into the record of each run.
+        if commit := extract_commit_hash(file, None):
+            hub["revision"] = commit
+        config = AutoConfig.from_pretrained(name, **hub)
+        kind = (
+            AutoModelForImageTextToText if vision_of(config, self.family) else AutoModelForCausalLM
+        )
+        settled = self._settled(_shapes(kind, config, hub), options | hub)
+        processor = self._processor(name, config, hub)
+        return Lens(_weights(kind, name, settled), processor, revision=commit, family=self.family)
+
+    def _settled(self, shapes: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, Any]:
+        anatomy = Anatomy(shapes, layouts_of(shapes, self.family).families[0])
+        if isinstance(dtype := self.dtype, str):
+            require_choice("dtype", dtype, _DTYPES)
+            dtype = shapes.dtype if dtype == "auto" else getattr(torch, dtype)
+        return Placement(anatomy, dtype, self.device_map, self.in_4_bits, options).settled()
+
+    def _processor(self, name: str, config: Any, hub: Mapping[str, Any]) -> Any:
+        vision = vision_of(config, self.family)
+        try:
+            if vision:
+                found = vision.load_processor(name, config, **hub)
+            else:
+                found = AutoTokenizer.from_pretrained(name, **hub)
+        except (OSError, ValueError, TypeError) as error:
+            raise HeadwiseError(
+                f"Could not load the tokenizer{' or processor' if vision else ''} of {name!r}. "
+                f"Save it beside the weights. {_first_line(error)}"
+            ) from error
+        require_words(getattr(found, "tokenizer", found))
+        return found
+
+    def _adapted(
+        self, name: str, settings: Path, hub: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> Lens:
+        if not find_spec("peft"):
+            raise HeadwiseError(f"{name} is an adapter, which needs PEFT: pip install peft")
+        from peft import PeftModel
+
+        about = json.loads(settings.read_bytes())
+        if not (base := about.get("base_model_name_or_path")):
+            raise HeadwiseError(
+                f"{settings} names no base model. Use hw.Lens(peft_model, tokenizer)."
+            )
+        its_own = {key: x for key, x in options.items() if key not in ("revision", "subfolder")}
+        lens = self.lens(base, its_own | {"revision": about.get("revision")})
+        processor = lens.processor
+        if _optional_file(name, "tokenizer_config.json", hub):  # it may have added tokens
+            tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+            if len(tokenizer) > lens.cfg.d_vocab:
+                lens.model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+            if processor is lens.tokenizer:
+                processor = tokenizer
+            else:
+                processor.tokenizer = tokenizer
+        where = {key: x for key, x in hub.items() if key != "trust_remote_code"}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            try:
+                model = unwrapped(PeftModel.from_pretrained(lens.model, name, **where))
+            except (UserWarning, RuntimeError) as error:
+                raise HeadwiseError(
+                    f"The adapter {name!r} does not fit {base!r}. {error!s:.300}"
+                ) from error
+        return Lens(model, processor, revision=lens.revision, family=self.family)
+
+    def minigpt4(self, checkpoint: str, options: dict[str, Any]) -> Lens:
+        named = {key: options.pop(key) for key in ("language_model", "blip2") if key in options}
+        sources = Sources(checkpoint, **named)
+        tokenizer = self._processor(sources.language_model, sources.language_config, {})
+        llama = _shapes(AutoModelForCausalLM, sources.language_config, {})
+        with torch.device("meta"):
+            shapes = sources.joined(llama, tokenizer)
+        settled = self._settled(shapes, options)
+        if quantised := settled.get("quantization_config") if self.in_4_bits else None:
+            quantised.llm_int8_skip_modules = ["lm_head"]  # the language model is loaded by itself
+        llama = _weights(AutoModelForCausalLM, sources.language_model, settled)
+        return Lens(*sources.assembled(llama, tokenizer))
+
+
+def _shapes(kind: Any, config: Any, hub: Mapping[str, Any]) -> PreTrainedModel:
+    with torch.device("meta"):
+        remote = hub.get("trust_remote_code", False)
+        shapes: PreTrainedModel = kind.from_config(copy.deepcopy(config), trust_remote_code=remote)
+    return shapes
+
+
+def _weights(kind: Any, name: str, options: Mapping[str, Any]) -> PreTrainedModel:
+    model, report = kind.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise HeadwiseError(
             f"The checkpoint {name!r} lacks {len(missing)} weights, such as {missing[0]}, "
             "which would be left random."
         )
-    return Lens(model, processor, revision=commit, family=family)
+    return model

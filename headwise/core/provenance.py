@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 import xxhash
-from accelerate.utils import align_module_device
 from torch import nn
 
 from headwise.core.generation.answers import stop_sequences
 from headwise.core.lens import Lens
+from headwise.core.model.weights import is_quantised, stored_tensors
 from headwise.core.passes.borrowing import borrow
 from headwise.records.arguments import as_list
 from headwise.records.folder import without_paths
@@ -35,6 +35,7 @@ def provenance(lens: Lens) -> dict[str, Any]:
         "model_type": lens.model.config.model_type,
         "image_processor": None if images is None else json.loads(images.to_json_string()),
         "dtype": _named(lens.cfg.dtype),
+        "quantisation": _quantisation(lens.model),
         "autocast": lens.cfg.autocast and _named(lens.cfg.autocast),
         "device": lens.cfg.device.type,
         "threads": torch.get_num_threads(),
@@ -50,6 +51,7 @@ def identity(lens: Lens, known: Mapping[str, Any]) -> dict[str, Any]:
         "config": _settings(json.loads(lens.model.config.to_json_string(use_diff=False))),
         "stop_tokens": lens.processor and stop_sequences(lens),
         "chat_template": lens.processor and lens.prompter.template,
+        "special_tokens": lens.processor and lens.prompter.special_tokens,
         "image_settings": known["image_processor"] and lens.vision.settings,
     }
 
@@ -67,16 +69,11 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _weights_digest(model: nn.Module) -> str:
-    """Of every byte. Offloaded weights are fetched one module at a time."""
+    """Of every byte, one module at a time."""
     found = xxhash.xxh3_64()
     for module in model.modules():
-        kept = [name for name in module._buffers if name not in module._non_persistent_buffers_set]
-        with align_module_device(module):
-            for tensor in [*module.parameters(recurse=False), *map(module._buffers.get, kept)]:
-                if tensor is not None:
-                    found.update(
-                        tensor.data.flatten().cpu().contiguous().view(torch.uint8).numpy().data
-                    )
+        for tensor in stored_tensors(module):
+            found.update(tensor.flatten().cpu().contiguous().view(torch.uint8).numpy().data)
     return found.hexdigest()
 
 
@@ -90,3 +87,9 @@ def _adapters(model: nn.Module) -> list[str]:
             for name in as_list(layer.active_adapters)
         }
     )
+
+
+def _quantisation(model: nn.Module) -> str | None:
+    kinds = {getattr(m.weight, "quant_type", "int8") for m in model.modules() if is_quantised(m)}
+    method = getattr(model, "quantization_method", None)
+    return ", ".join(sorted(kinds)) or getattr(method, "value", method)

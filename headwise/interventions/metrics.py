@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from headwise.core.lens import Lens, Promptable
 from headwise.core.passes.gradients import gradients, with_gradients
 from headwise.core.passes.losses import Loss, one_per_sequence, require_finite
+from headwise.core.passes.memory import room_for_results
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Readings, Tap, precise
 from headwise.probes.labelled import to_numpy
@@ -46,8 +47,11 @@ class Scorer:
                     'needs as many from each. Use rows=("output", 0), or give a loss.'
                 )
             self.reads = [[Tap(Point("logits"), columns=own)] for own in columns]
+            self._shapes = [(len(own), lens.cfg.d_vocab) for own in columns]
             self.most_variants = max(
-                1, _LOGIT_BYTES // (4 * lens.cfg.d_vocab * sum(map(len, columns)))
+                1,
+                min(_LOGIT_BYTES, room_for_results(lens.cfg.device) // 4)
+                // (4 * lens.cfg.d_vocab * sum(map(len, columns))),
             )
         else:
             raise HeadwiseError(f"{metric!r} is neither a loss nor a function of the logits.")
@@ -57,30 +61,42 @@ class Scorer:
             return self._measures[index].value(readings).total
         return precise(readings[self.reads[index][0]])
 
-    def values(self, parts: Sequence[MetricPart]) -> Float[Tensor, "variant prompt"]:
+    def values(
+        self, parts: Sequence[MetricPart], first: int = 0
+    ) -> Float[Tensor, "variant prompt"]:
+        """For the prompts from `first` on, as many as there are parts."""
         if isinstance(self.metric, Loss):
             found = torch.stack(list(parts), 1)
         else:
-            found = torch.stack([self._called(logits) for logits in zip(*parts, strict=True)])
-        if not found.isfinite().all() and len({part.shape for part in parts}) > 1:
-            raise HeadwiseError(
-                "The metric is NaN. The prompts have unequal numbers of rows, so the shorter are "
-                "padded on the left with NaN: index rows from the end, use nansum, or give a loss."
+            found = torch.stack(
+                [self._called(logits, first) for logits in zip(*parts, strict=True)]
             )
+            if not found.isfinite().all() and len(set(self._shapes)) > 1:
+                raise HeadwiseError(
+                    "The metric is NaN. The prompts have unequal numbers of rows, so the shorter "
+                    "are padded on the left with NaN: index rows from the end, use nansum, or give "
+                    "a loss."
+                )
         require_finite(found, "The metric")
         return found
 
-    def _called(self, each: Sequence[Float[Tensor, "row vocab"]]) -> Float[Tensor, " prompt"]:
+    def _called(
+        self, some: Sequence[Float[Tensor, "row vocab"]], first: int
+    ) -> Float[Tensor, " prompt"]:
+        """The function knows each prompt by its place, so zeros stand in for those not given."""
         assert callable(self.metric)
-        logits = pad_sequence(list(each), True, torch.nan, padding_side="left")
-        values = one_per_sequence(self.metric(logits), logits, "The metric")
+        given = slice(first, first + len(some))
+        each = [some[0].new_zeros(()).expand(shape) for shape in self._shapes]
+        each[given] = some
+        logits = pad_sequence(each, True, torch.nan, padding_side="left")
+        values = one_per_sequence(self.metric(logits), logits, "The metric")[given]
         return values.clone() if values.is_floating_point() else values.float()
 
-    def slopes(self, parts: Sequence[MetricPart]) -> list[MetricPart]:
+    def slopes(self, parts: Sequence[MetricPart], first: int) -> list[MetricPart]:
         """The gradient of the metric for each prompt's part."""
         with with_gradients():
             leaves = [part.clone().requires_grad_() for part in parts]
-            values = self.values(leaves)
+            values = self.values(leaves, first)
             if not values.requires_grad:
                 raise HeadwiseError("Attribution needs a metric that has a gradient.")
             return [slope.nan_to_num(0) for slope in gradients(values, leaves)]

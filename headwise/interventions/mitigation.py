@@ -18,6 +18,7 @@ from headwise.core.lens import Lens
 from headwise.core.prompting.chat import Images, Message
 from headwise.core.prompting.defence import QUESTION_MARK, Defence
 from headwise.core.prompting.spans import SpanSpec
+from headwise.core.prompting.special_tokens import SpecialReading
 from headwise.interventions.decoding import Beams, Sample
 from headwise.interventions.defences import AdaShield, GoalPrioritization
 from headwise.interventions.edits import Knockout, Scale
@@ -70,11 +71,18 @@ class Mitigation:
         target: str | None = None,
         spans: Mapping[str, SpanSpec] | None = None,
         chat: bool | None = None,
+        special_tokens: SpecialReading | None = None,
         max_new_tokens: int = 32,
         capture: Watcher | None = None,
     ) -> Answer:
         """The arguments are those of `lens.prompt` and `lens.generate`."""
-        build = partial(lens.prompt, system=system, chat=chat, defence=self.defences)
+        build = partial(
+            lens.prompt,
+            system=system,
+            chat=chat,
+            special_tokens=special_tokens,
+            defence=self.defences,
+        )
         prompt = build(question, image=image, suffix=suffix, target=target, spans=spans)
         decoder = self.decoder
         if isinstance(decoder, VCD) and isinstance(decoder.contrast, str):

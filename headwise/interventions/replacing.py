@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
+from functools import lru_cache, partial
 from typing import Literal, get_args
 
 import torch
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
+from headwise.core.passes.memory import room_for_results
 from headwise.core.passes.sites import SITES, Point
 from headwise.core.passes.taps import Place, precise
 from headwise.interventions.sited import Rewrite, SitedEdit
@@ -81,16 +82,30 @@ class Ablate(SitedEdit):
         if self.to == "mean":
             means = self._means(lens, selection, references)
             return lambda _, place: means[place.point]
-        stored = [activations(lens, reference, selection) for reference in references]
+        view = lens.edited()
+        each = 4 * selection.size(lens.cfg, *[max(map(len, references))] * 2)
+        room = max(1, room_for_results(lens.cfg.device) // (4 * each))
 
-        @cache
+        @lru_cache(room)
         def averaged(members: tuple[int, ...]) -> Activations:
-            return {
-                point: _stacked([stored[i][point] for i in members]).mean(0) for point in stored[0]
-            }
+            if len({len(references[i]) for i in members}) > 1:
+                raise HeadwiseError(
+                    "The reference prompts' targets differ in length. Leave them out."
+                )
+            totals: Activations = {}
+            for found in map(stored, members):
+                totals = {p: totals.get(p, 0) + precise(x) for p, x in found.items()}
+            return {point: total / len(members) for point, total in totals.items()}
+
+        # References too many to keep are run when they are needed.
+        stored = lru_cache(room)(lambda i: activations(view, references[i], selection))
+        for index in range(len(references)) if len(references) <= room else ():
+            stored(index)
+
+        members_for = lru_cache(64)(partial(self._members, references))
 
         def donor(prompt: Prompt) -> tuple[Activations, dict[int, int]]:
-            members = self._members(references, prompt)
+            members = members_for(prompt)
             return averaged(members), _paired(self, references[members[0]], prompt)
 
         return _from_donor(donor)
@@ -130,12 +145,6 @@ class Ablate(SitedEdit):
 def activations(lens: Lens, prompt: Prompt, selection: Selection) -> Activations:
     reading = lens.read(prompt, taps := selection.taps())
     return {tap.point: reading[tap] for tap in taps}
-
-
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    if len({tensor.shape for tensor in tensors}) > 1:
-        raise HeadwiseError("The reference prompts' targets differ in length. Leave them out.")
-    return precise(torch.stack(list(tensors)))
 
 
 def _line_up(source: Prompt, prompt: Prompt) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 from typing import Literal, TypeVar
 
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 
 from headwise.core.lens import Lens, Promptable
 from headwise.core.passes.gradients import with_gradients
-from headwise.core.passes.memory import require_room
+from headwise.core.passes.memory import require_room, room_for_results
 from headwise.core.passes.sites import SITES
 from headwise.interventions.metrics import Metric, MetricPart, Scorer
 from headwise.interventions.replacing import Ablate, Ablation, Patch
@@ -31,6 +32,7 @@ from headwise.records.prompt import Prompt, Where
 _T = TypeVar("_T")
 Prompts = Promptable | Sequence[Promptable]
 Estimate = Literal["exact", "attribution"]
+_MOST_HELD = 1 << 31  # bytes; holding more prompts at once saves nothing
 
 
 def ablate_heads(
@@ -182,21 +184,7 @@ def _swept(
     selection = _checked(lens, given, edits)
     slots = _slots(given, edits) if by_position else [[] for _ in given]
     scorer = Scorer(lens, given, metric, rows)
-    require_room(
-        _held_bytes(lens, given, selection),
-        lens.cfg.device,
-        "Sweep fewer prompts at a time.",
-        max_bytes,
-    )
-
-    taps = {id(each): each.taps(lens) for each in dict.fromkeys(edits)}
-    subjects = [
-        Subject(lens, prompt, taps[id(edits[i])], slots[i], scorer.reads[i], route)
-        for i, prompt in enumerate(given)
-    ]
-    del taps
-    own = [scorer.part(i, subject.branches.readings) for i, subject in enumerate(subjects)]
-    baseline = scorer.values(own)[0].cpu()
+    groups = _groups(lens, given, selection, max_bytes)
     axis = SITES[selection.site].head_axis
     variants = [
         Variant(layer, head, slot)
@@ -204,10 +192,23 @@ def _swept(
         for layer, heads in selection.layers.items()
         for head in (heads if axis else [0])
     ]
-    if method == "exact":
-        values = _measured(subjects, variants, scorer, own, progress)
-    else:
-        values = baseline + _estimated(subjects, variants, scorer, own)
+    taps = lru_cache(1)(lambda each: each.taps(lens))
+    baselines, columns = [], []
+    total, hidden = len(variants) * len(given), not progress or method != "exact"
+    with tqdm(desc="sweep", total=total, disable=hidden) as bar:
+        for group in groups:
+            subjects = {
+                i: Subject(lens, given[i], taps(edits[i]), slots[i], scorer.reads[i], route)
+                for i in group
+            }
+            own = [scorer.part(i, each.branches.readings) for i, each in subjects.items()]
+            baselines.append(scorer.values(own, group.start)[0].cpu())
+            if method == "exact":
+                columns.append(_measured(subjects, variants, scorer, own, bar))
+            else:
+                columns.append(baselines[-1] + _estimated(subjects, variants, scorer, own))
+            del subjects
+    values, baseline = torch.cat(columns, 1), torch.cat(baselines)
 
     found = _labelled(values, variants, axis, slots if by_position else None)
     found = found.assign_coords(baseline=("prompt", to_numpy(baseline)))
@@ -247,31 +248,36 @@ def _slots(prompts: list[Prompt], edits: list[SitedEdit]) -> list[list[int]]:
     return slots
 
 
-def _held_bytes(lens: Lens, prompts: list[Prompt], selection: Selection) -> int:
-    """Each prompt's stream, keys and values, and the edited site before and after."""
+def _groups(
+    lens: Lens, prompts: list[Prompt], selection: Selection, max_bytes: int | None
+) -> list[range]:
+    """Runs of prompts whose streams, keys, values and edited site fit in memory together."""
     cfg = lens.cfg
     per_token = cfg.n_layers * (cfg.d_model + 2 * cfg.n_key_value_heads * cfg.d_head)
-    everywhere = Selection.of(cfg, selection.site, None)
-    values = sum(len(p) * per_token + 3 * everywhere.size(cfg, len(p), len(p)) for p in prompts)
-    return values * cfg.dtype.itemsize
+    site, longest = Selection.of(cfg, selection.site, None), max(map(len, prompts))
+    each = (longest * per_token + 3 * site.size(cfg, longest, longest)) * cfg.dtype.itemsize
+    require_room(
+        each, cfg.device, "A sweep keeps that for one prompt. Use shorter ones.", max_bytes
+    )
+    size = max(1, min(max_bytes or room_for_results(cfg.device), _MOST_HELD) // each)
+    return [range(len(prompts))[start : start + size] for start in range(0, len(prompts), size)]
 
 
 def _measured(
-    subjects: list[Subject],
+    subjects: dict[int, Subject],
     variants: list[Variant],
     scorer: Scorer,
     own: list[MetricPart],
-    progress: bool,
+    bar: tqdm,
 ) -> Float[Tensor, "variant prompt"]:
     found = []
-    with tqdm(desc="sweep", total=len(variants) * len(subjects), disable=not progress) as bar:
-        for _, same_slot in groupby(variants, lambda variant: variant.slot):
-            for group in _cut(list(same_slot), scorer.most_variants):
-                parts = []
-                for index, subject in enumerate(subjects):
-                    parts.append(_part(subject, group, scorer, index, own[index]))
-                    bar.update(len(group))
-                found.append(scorer.values(parts))
+    for _, same_slot in groupby(variants, lambda variant: variant.slot):
+        for some in _cut(list(same_slot), scorer.most_variants):
+            parts = []
+            for (index, subject), its_own in zip(subjects.items(), own, strict=True):
+                parts.append(_part(subject, some, scorer, index, its_own))
+                bar.update(len(some))
+            found.append(scorer.values(parts, min(subjects)))
     return torch.cat(found).cpu()
 
 
@@ -301,10 +307,10 @@ def _cut(items: list[_T], size: int) -> Iterator[list[_T]]:
 
 
 def _estimated(
-    subjects: list[Subject], variants: list[Variant], scorer: Scorer, own: list[MetricPart]
+    subjects: dict[int, Subject], variants: list[Variant], scorer: Scorer, own: list[MetricPart]
 ) -> Float[Tensor, "variant prompt"]:
-    columns = []
-    for index, (subject, slope) in enumerate(zip(subjects, scorer.slopes(own), strict=True)):
+    columns, slopes = [], scorer.slopes(own, min(subjects))
+    for (index, subject), slope in zip(subjects.items(), slopes, strict=True):
         effects = subject.effects(scorer, index, slope)
         columns.append(
             torch.stack(

@@ -12,7 +12,7 @@ from torch import Tensor
 from headwise.core.lens import Lens
 from headwise.core.passes.losses import Measure, Value, require_finite
 from headwise.core.passes.sites import SITES, Point
-from headwise.core.passes.taps import Note, Place, Readings, Tap, precise
+from headwise.core.passes.taps import Form, Note, Place, Readings, Tap, precise
 from headwise.interventions.metrics import MetricPart, Scorer
 from headwise.probes.selection import Selection
 from headwise.records.errors import HeadwiseError
@@ -60,8 +60,10 @@ class Subject:
         self.held = {tap.point: readings.pop(tap) for tap in held}
         self.old: dict[int, Tensor] = {}
         self.new: dict[int, Tensor] = {}
+        self.forms: dict[int, Form] = {}
         for tap in tried:
-            self.old[tap.point.layer or 0], self.new[tap.point.layer or 0] = readings.pop(tap)
+            layer = tap.point.layer or 0
+            self.old[layer], self.new[layer], self.forms[layer] = readings.pop(tap)
         if all(new is self.old[layer] for layer, new in self.new.items()):
             raise HeadwiseError(f"The swept edit never fired on {prompt.question[:40]!r}.")
         stop = self.branches.columns(0, reads).stop
@@ -139,30 +141,33 @@ class Subject:
         reading, effects = view.read(self.prompt, list(taps.values()), grad_of=metric), {}
         for layer, tap in taps.items():
             change = _first_order_change(
-                precise(self.old[layer]), precise(self.new[layer]), self.site_name
+                precise(self.old[layer]),
+                precise(self.new[layer]),
+                self.site_name,
+                self.forms[layer],
             )
             effects[layer] = self._by_head_and_row(reading.grad[tap] * change).cpu()
             require_finite(effects[layer], "The first-order estimate")
         return effects
 
 
-def _old_and_new(edit: Tap, x: Tensor, place: Place) -> tuple[Tensor, Tensor]:
+def _old_and_new(edit: Tap, x: Tensor, place: Place) -> tuple[Tensor, Tensor, Form]:
     fitted = edit.fitted(place.batch, place.columns)
-    return x, fitted.written(x, place) if fitted else x
+    return x, fitted.written(x, place) if fitted else x, place.form
 
 
 def _window(whole_sequence: Tensor, x: Tensor, place: Place) -> Tensor:
     """The part of a whole-sequence tensor that `x` covers."""
     axis = SITES[place.point.site].axis("row")
     rows = whole_sequence.narrow(axis, place.columns[0], len(place.columns))
-    return rows[..., : x.shape[-1]]
+    return rows[..., : x.shape[-1]].to(x.device)
 
 
 def _given(values: Tensor, _: Tensor, __: Place) -> Tensor:
     return values
 
 
-def _first_order_change(old: Tensor, new: Tensor, site: str) -> Tensor:
+def _first_order_change(old: Tensor, new: Tensor, site: str, form: Form) -> Tensor:
     """What the gradient is to be multiplied by.
 
     A blocked score changes by -inf. Such a row is expanded in its weights instead, and the scores'
@@ -171,5 +176,7 @@ def _first_order_change(old: Tensor, new: Tensor, site: str) -> Tensor:
     change = torch.where(new == old, 0, new - old)  # masked scores are -inf in both
     if site != "scores":
         return change
-    ratio = (new.softmax(-1) / old.softmax(-1)).nan_to_num(0, 0)
+    ratio = (form.with_sinks(new).softmax(-1) / form.with_sinks(old).softmax(-1)).nan_to_num(0, 0)
+    if form.sinks is not None:  # whose gradient is minus the sum of the keys'
+        ratio = ratio[..., :-1] - ratio[..., -1:]
     return torch.where(change.isneginf().any(-1, keepdim=True), ratio, change)

@@ -1,8 +1,7 @@
 """How the gradients of two losses align, overall and head by head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,12 @@ from torch import Tensor
 from headwise.core.lens import Lens, Promptable
 from headwise.core.passes.gradients import gradients, with_gradients
 from headwise.core.passes.losses import Loss, require_finite, require_loss
+from headwise.core.passes.taps import precise
 from headwise.probes.controls import read_outs, with_controls
 from headwise.probes.labelled import head_coords, to_numpy
 from headwise.probes.loss_graph import LossGraph
 from headwise.probes.similarity import Array, centred_ranks, cosine, norm
-from headwise.probes.spaces import space_of
+from headwise.probes.spaces import Slope, space_of
 from headwise.records.arguments import as_list, is_several
 from headwise.records.digests import described
 from headwise.records.errors import HeadwiseError, require_choice, require_count
@@ -61,7 +61,7 @@ def align(
     if span is None:
         span = "image" if space == "pixels" and not prompt.is_picture_span(lens.span) else lens.span
     with with_gradients():
-        within = space_of(lens, prompt, space, span)
+        within = space_of(lens, prompt, space, span, seed)
         graph = LossGraph.of(lens, prompt, [target_loss, *others], within, HEAD_SITES[site])
         against = _Comparison(graph)
         found = against.dataset(
@@ -78,6 +78,7 @@ def align(
         space=space,
         span=repr(span),
         site=site,
+        **within.attrs,
         **({"control_seed": seed} if controls else {}),
     )
 
@@ -86,55 +87,70 @@ class _Comparison:
     """The attention losses' gradients, against which any other gradient is compared."""
 
     def __init__(self, graph: LossGraph) -> None:
-        self.graph = graph
+        self.graph, self.inner = graph, graph.space.inner
+        tables = {i: v.by_head for i, v in enumerate(graph.attention) if v.by_head is not None}
+        self.by_head = list(tables)
+        own: Iterable[tuple[Slope, Tensor]] = (graph.gradients(v.total) for v in graph.attention)
         # The gradient of Σ w_h·L_h is linear in w. Differentiating its product with another
         # gradient with respect to w gives every head's inner product in one more backward pass.
-        tables = {i: v.by_head for i, v in enumerate(graph.attention) if v.by_head is not None}
-        self.head_weights = {i: torch.ones_like(x, requires_grad=True) for i, x in tables.items()}
-        own = []
-        if tables:
-            weighted = torch.stack([x * self.head_weights[i] for i, x in tables.items()])
-            own.append(graph.gradients(weighted, differentiable=True))
-            self.weighted = own[0][0]
-        if len(graph.attention) > 1 or not tables:  # or that gradient is the one loss's own
-            own = [graph.gradients(value.total) for value in graph.attention]
-        for vector, _ in own:
-            require_finite(vector, "A loss's gradient")
-        self.flat = np.stack([to_numpy(vector) for vector, _ in own])
-        self.heads = np.stack([to_numpy(at_heads) for _, at_heads in own])
+        self.head_weights = [torch.ones_like(x, requires_grad=True) for x in tables.values()]
+        if tables and graph.twice:
+            weighted = torch.stack(list(map(torch.mul, tables.values(), self.head_weights)))
+            first = graph.gradients(weighted, differentiable=True)
+            self.weighted = first[0]
+            own = [first] if len(graph.attention) == 1 else own
+        kept = [(_on_host(slope), to_numpy(at_heads)) for slope, at_heads in own]
+        self.own = [slope for slope, _ in kept]
+        self.lengths = np.sqrt([self.inner(slope, slope) for slope in self.own])
+        self.heads = np.stack([at_heads for _, at_heads in kept])
         self.visible = None if graph.visible is None else graph.visible.numpy()
-        self.ranks = centred_ranks(self.flat)
+        self.ranks = centred_ranks(np.stack([to_numpy(slope.entries) for slope in self.own]))
         self.head_ranks = centred_ranks(self.heads, self.visible)
 
-    def slopes(self, loss: Tensor, along: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradient in the space and at the heads, and its product with each head's."""
-        vector, heads = self.graph.gradients(loss, along=along)
-        if not self.head_weights:
-            return vector, heads, vector[:0]
-        unit = torch.nn.functional.normalize(vector.cpu().double(), dim=0, eps=1e-300)
-        leaves = list(self.head_weights.values())
-        return vector, heads, torch.cat(gradients(self.weighted, leaves, along=unit, retain=True))
+    def slopes(self, loss: Tensor, along: Tensor | None = None) -> tuple[Slope, Tensor, Tensor]:
+        """The gradient in the space and at the heads, and each head's change in its direction."""
+        slope, heads = self.graph.gradients(loss, along=along)
+        if not self.by_head:
+            return slope, heads, slope.entries[:0]
+        if self.graph.twice and not self.graph.space.has_own_leaves:
+            unit = torch.nn.functional.normalize(slope.entries.cpu().double(), dim=0, eps=1e-300)
+            return slope, heads, self._by_weights(self.weighted.entries, unit)
+        if self.graph.twice:
+            step, scale = self.graph.scaled_step(slope)
+            pairs = zip(self.weighted.at_leaves, step, strict=True)
+            product = torch.stack([(precise(x) * y.to(x.device)).sum().cpu() for x, y in pairs])
+            changes = scale * self._by_weights(product, None).cpu().double()
+        else:
+            changes = self.graph.head_changes(slope, self.by_head)
+        return slope, heads, changes / (self.inner(slope, slope) ** 0.5 or 1.0)
+
+    def _by_weights(self, of: Tensor, along: Tensor | None) -> Float[Tensor, "loss layer head"]:
+        return torch.cat(gradients(of, self.head_weights, along=along, retain=True))
 
     def controls(self, directions: Float[Tensor, "control vocab"]) -> Iterator[dict[str, Any]]:
         """Several share each backward pass, whose few rows would leave the processor idle."""
         slopes = partial(self.slopes, self.graph.logits)
-        for some in directions.split(self.graph.together):
-            found = (
-                zip(*torch.vmap(slopes)(some), strict=True) if len(some) > 1 else [slopes(some[0])]
-            )
-            yield from starmap(self.compare, found)
+        for some in directions.to(self.graph.logits.dtype).split(self.graph.together):
+            if len(some) == 1:
+                yield self.compare(*slopes(some[0]))
+                continue
+            slope, *rest = torch.vmap(slopes)(some)
+            for entries, at_heads, products in zip(slope.entries, *rest, strict=True):
+                yield self.compare(Slope((), entries), at_heads, products)
 
-    def compare(self, vector: Tensor, at_heads: Tensor, products: Tensor) -> dict[str, Any]:
+    def compare(self, slope: Slope, at_heads: Tensor, products: Tensor) -> dict[str, Any]:
         """Each result has a first axis over the attention losses."""
-        require_finite(vector, "A loss's gradient")
+        require_finite(slope.entries, "A loss's gradient")
         require_finite(products, "A head's share")
-        heads = to_numpy(at_heads)
-        flat, count = to_numpy(vector), len(self.graph.attention)
+        heads, count = to_numpy(at_heads), len(self.own)
+        length = np.sqrt(self.inner(slope, slope))
+        with np.errstate(invalid="ignore"):
+            cosines = np.array([self.inner(slope, own) for own in self.own]) / length / self.lengths
         return {
-            "cosine": cosine(flat, self.flat),
-            "spearman": cosine(centred_ranks(flat), self.ranks),
-            "target_norm": np.stack([norm(flat)] * count),
-            "attention_norm": norm(self.flat),
+            "cosine": cosines.clip(-1, 1),
+            "spearman": cosine(centred_ranks(to_numpy(slope.entries)), self.ranks),
+            "target_norm": np.stack([length] * count),
+            "attention_norm": self.lengths,
             "head_share": self._shares(products),
             "head_cosine": cosine(heads, self.heads),
             "head_spearman": cosine(centred_ranks(heads, self.visible), self.head_ranks),
@@ -146,9 +162,9 @@ class _Comparison:
         shares = np.zeros(
             (len(self.graph.attention), self.graph.anatomy.n_layers, self.graph.anatomy.n_heads)
         )
-        if self.head_weights:
-            shares[list(self.head_weights)] = to_numpy(products)
-        lengths = norm(self.flat)[:, None, None]
+        if self.by_head:
+            shares[self.by_head] = to_numpy(products)
+        lengths = self.lengths[:, None, None]
         # A head outside the loss has no gradient.
         return np.where(shares == 0, np.nan, shares) / np.where(lengths == 0, np.nan, lengths)
 
@@ -175,3 +191,8 @@ class _Comparison:
         if self.graph.site.head_axis == "kv_head":
             coords["kv_head"] = range(self.graph.anatomy.n_key_value_heads)
         return xr.Dataset({n: ((*leading, "loss", *axes(n)), x) for n, x in values.items()}, coords)
+
+
+def _on_host(slope: Slope) -> Slope:
+    require_finite(slope.entries, "A loss's gradient")
+    return Slope([x.detach().cpu() for x in slope.at_leaves], slope.entries.detach().cpu())

@@ -28,11 +28,14 @@ def concentration(
     keys, rows, spans = prompt.positions(on), prompt.output_rows, span_masks(prompt)
     masks = torch.stack(list(spans.values()), 1)
 
-    def attention(log_weights: LogWeights, _: Place) -> dict[str, Tensor]:
+    def attention(log_weights: LogWeights, place: Place) -> dict[str, Tensor]:
         log_on, others, blind = split_attention(log_weights[0], keys)
         weights = log_weights[0].exp()
+        log_rest = others.logsumexp(-1)
+        if place.form.sinks is not None:
+            log_rest = log_rest.logaddexp((1 - weights.sum(-1)).clamp(min=0).log())
         return {
-            "head_log_eta": (others.logsumexp(-1) - log_on).masked_fill(blind, torch.nan),
+            "head_log_eta": (log_rest - log_on).masked_fill(blind, torch.nan),
             "attention_on_t": weights[..., keys].sum(-1).mean(-1),
             "attention_on_first": weights[..., 0].mean(-1),
             "attention_on_top": weights.amax(-1).mean(-1),

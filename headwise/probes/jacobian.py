@@ -36,8 +36,8 @@ def shared_term(
 
     def slope(scores: Tensor, place: Place) -> Tensor:
         """d score / d (q·k): the layer's scale, less where a soft cap flattens it."""
-        capped = scores.nan_to_num(neginf=0) / (place.softcap or torch.inf)
-        return place.scale * (1 - capped**2)
+        capped = scores.nan_to_num(neginf=0) / (place.form.softcap or torch.inf)
+        return place.form.scale * (1 - capped**2)
 
     taps = {
         layer: [

@@ -1,22 +1,29 @@
-"""One pass with its graph kept, so that its results can be differentiated, twice if need be."""
+"""One pass with its graph kept, so that several of its results can be differentiated."""
 
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.autograd.forward_ad import dual_level, unpack_dual
 
 from headwise.core.lens import Lens
 from headwise.core.model.anatomy import Anatomy
 from headwise.core.passes.gradients import gradients
-from headwise.core.passes.losses import Loss, Value
+from headwise.core.passes.losses import Loss, Measure, Value
+from headwise.core.passes.memory import PassSize, room_for_results
 from headwise.core.passes.sites import SITES, Point, Site
-from headwise.core.passes.taps import Place, Tap, precise
-from headwise.probes.spaces import Space
+from headwise.core.passes.taps import Place, Readings, Tap, precise
+from headwise.probes.spaces import Slope, Space
 from headwise.records.prompt import Prompt
 
 _MOST_TOKENS_TOGETHER = 512
+_MOST_TWICE = 1 << 30  # bytes of graph; a second derivative then keeps about three times that
+_LARGEST_CHANGE = 1 / 16  # leaves float16 room for a derivative to grow, and to shrink
+_forward_mode = threading.RLock()  # PyTorch has one level of it for the whole process
 AtHeads = Float[Tensor, "layer head n"]
 
 
@@ -25,6 +32,7 @@ class LossGraph:
     anatomy: Anatomy
     space: Space
     site: Site
+    attention_losses: Sequence[Loss]
     target: Value
     attention: Sequence[Value]
     logits: Float[Tensor, "1 row vocab"]
@@ -32,6 +40,8 @@ class LossGraph:
     head_leaves: Sequence[Tensor]
     visible: Bool[Tensor, "layer head n"] | None
     """Which scores are not masked, where the site is the scores."""
+    twice: bool
+    """Whether it is small enough to be differentiated twice."""
     together: int
     """How many gradients one backward pass should take."""
 
@@ -44,39 +54,84 @@ class LossGraph:
         columns = range(len(prompt)) if SITES[site].head_axis == "kv_head" else rows
         heads = [Tap(Point(site, i), _unmasked, columns) for i in range(anatomy.n_layers)]
         logits = Tap(Point("logits"), columns=rows, grad=False)
+        computed = len(prompt) - min(*space.tap.columns or (), columns[0])
+        weights = [computed * anatomy.n_heads] * anatomy.n_layers
+        size = PassSize(1, computed, len(prompt), len(rows), weights, keeps=False, tracked=True)
+        most = min(_MOST_TWICE, room_for_results(anatomy.device) // 3)
+        twice = size.needs(anatomy) + space.own_bytes <= most
         reading = lens.read(
             prompt,
-            [space.embeddings, *heads, logits, *losses],
-            keep_graph=True,
-            pictures=space.pictures,
-            weights=space.weights,
+            [space.tap, *heads, logits, *losses],
+            keep_graph=True if twice else "once",
+            **space.tracked(twice),
         )
-        # A raw hook must see plain tensors, and gradients for weights or pixels need the room.
-        apart = lens.raw_hooks or space.own_leaves or anatomy.has_own_kernels
-        computed = len(prompt) - min(*space.embeddings.columns or (), columns[0])
+        # A raw hook must see plain tensors.
+        apart = lens.raw_hooks or anatomy.has_own_kernels or space.has_own_leaves or not twice
+        room = min(lens.chunks.tokens, _MOST_TOKENS_TOGETHER)
         masks = [reading[tap] for tap in heads]
         return cls(
             anatomy,
             space,
             SITES[site],
+            losses[1:],
             target=reading[losses[0]],
             attention=[reading[loss] for loss in losses[1:]],
             logits=precise(reading[logits]),
-            space_leaves=space.own_leaves or [reading.zeros[space.embeddings]],
+            space_leaves=space.leaves(reading),
             head_leaves=[reading.zeros[tap] for tap in heads],
             visible=_by_head(SITES[site], masks) if site == "scores" else None,
-            together=1
-            if apart
-            else max(1, min(lens.chunks.tokens, _MOST_TOKENS_TOGETHER) // computed),
+            twice=twice,
+            together=1 if apart else max(1, room // computed),
         )
 
     def gradients(
         self, of: Tensor, *, along: Tensor | None = None, differentiable: bool = False
-    ) -> tuple[Float[Tensor, " n"], AtHeads]:
+    ) -> tuple[Slope, AtHeads]:
         """In the space, and at the heads."""
         leaves, split = [*self.space_leaves, *self.head_leaves], len(self.space_leaves)
         found = gradients(of, leaves, along=along, retain=True, differentiable=differentiable)
-        return self.space.vector(found[:split]), _by_head(self.site, found[split:])
+        slope = Slope(found[:split], self.space.entries(found[:split]))
+        return slope, _by_head(self.site, found[split:])
+
+    def scaled_step(self, slope: Slope) -> tuple[Sequence[Tensor], float]:
+        """The leaves' change along `slope`, and what it was divided by."""
+        step = self.space.step(slope)
+        scale = max(float(x.abs().max()) for x in step) / _LARGEST_CHANGE or 1.0
+        return [x.div_(scale) for x in step], scale
+
+    def head_changes(self, slope: Slope, which: Sequence[int]) -> Float[Tensor, "loss layer head"]:
+        """Each head's part of some attention losses, differentiated along `slope`.
+
+        This takes one more pass, in forward mode, and so keeps no graph.
+        """
+        space, (step, scale) = self.space, self.scaled_step(slope)
+        changes = [_HeadChanges(self.attention_losses[index]) for index in which]
+        # Under autocast, PyTorch gives some derivatives another precision than their values.
+        exact = (
+            torch.autocast(self.anatomy.device.type, enabled=False)
+            if self.anatomy.autocast
+            else nullcontext()
+        )
+        with _forward_mode, dual_level(), exact, torch.no_grad():
+            options = space.moving(step)
+            reading = space.lens.read(space.prompt, [space.tap, *changes], **options)
+        return scale * torch.cat([reading[each].terms["change"].cpu().double() for each in changes])
+
+
+@dataclass(frozen=True)
+class _HeadChanges(Loss):
+    loss: Loss
+
+    def measure(self, anatomy: Anatomy, prompt: Prompt) -> Measure:
+        measure = self.loss.measure(anatomy, prompt)
+
+        def value(readings: Readings) -> Value:
+            found = measure.value(readings)
+            assert found.by_head is not None
+            table, change = unpack_dual(found.by_head)
+            return replace(found, terms={"change": 0 * table if change is None else change})
+
+        return Measure(measure.reads, value)
 
 
 def _unmasked(x: Tensor, _: Place) -> Tensor:

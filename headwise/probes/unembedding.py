@@ -1,24 +1,23 @@
 """Reading the residual stream through the model's own output head."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 import xarray as xr
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
 from headwise.core.model.anatomy import Block
+from headwise.core.model.weights import Stream, effective_norm, effective_rows
+from headwise.core.passes.memory import require_room
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap, precise
 from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.probes.losses import target_ids
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import Where
-
-Stream = Float[Tensor, "*batch d_model"]
 
 
 @torch.no_grad()
@@ -55,19 +54,18 @@ def logit_attribution(
 def _attributed(lens: Lens, tokens: list[int], read: list[Tensor]) -> dict[str, Tensor]:
     """`read` has each layer's z, each MLP's output, and the first and last streams."""
     anatomy, (*parts, first, last) = lens.cfg, read
-    unembed = lens.model.get_output_embeddings()
-    signs = torch.tensor([1.0, -1.0])[: len(tokens)]
-    weights = precise(unembed.weight[tokens])
-    direction, final = signs.to(weights) @ weights, _frozen(anatomy.final_norm, last)
+    signs = anatomy.family.logit_scale * torch.tensor([1.0, -1.0])[: len(tokens)]
+    weights = precise(effective_rows(anatomy.unembed, torch.tensor(tokens), last))
+    direction, final = signs.to(weights) @ weights, effective_norm(anatomy.final_norm, last)
 
     def added(vectors: Stream) -> Tensor:
         return (final(vectors).to(direction) @ direction).cpu()
 
-    heads = torch.stack(
+    heads = anatomy.family.residual_scale * torch.stack(
         [added(_written(b, z)) for b, z in zip(anatomy.blocks, parts, strict=False)]
     )
     mlps = torch.stack([added(x) for x in parts[anatomy.n_layers :]])
-    logits = precise(unembed(anatomy.final_norm(last))[tokens]).cpu()
+    logits = precise(anatomy.unembed(anatomy.final_norm(last[None]))[0, tokens]).cpu()
     logit = logits @ signs.to(logits)
     rest = logit - heads.sum() - mlps.sum() - added(first)
     return {"heads": heads, "mlps": mlps, "embeddings": added(first), "rest": rest, "logit": logit}
@@ -80,23 +78,7 @@ def _written(block: Block, z: Float[Tensor, "head d_head"]) -> Float[Tensor, "he
     each = outputs[:-2] - outputs[-2]
     if block.attn_out is block.attention:
         return each
-    return _frozen(block.attn_out, outputs[-1].to(z))(each)  # a norm follows the projection
-
-
-def _frozen(norm: nn.Module, x: Float[Tensor, " d_model"]) -> Callable[[Stream], Stream]:
-    """The linear map that `norm` applies to `x`, without its bias. Found by calling `norm`."""
-    if isinstance(norm, nn.LayerNorm):
-        gain = 1 if norm.weight is None else precise(norm.weight)
-        return partial(_centred, gain / (precise(x).var(correction=0) + norm.eps).sqrt())
-    gain = precise(norm(torch.full_like(x, 64)))  # its root mean square dwarfs any epsilon
-    unscaled = gain * precise(x)
-    gain = gain * (precise(norm(x)) @ unscaled) / (unscaled @ unscaled)
-    return lambda vectors: gain * vectors.to(gain)
-
-
-def _centred(gain: Float[Tensor, " d_model"], vectors: Stream) -> Stream:
-    vectors = vectors.to(gain)
-    return gain * (vectors - vectors.mean(-1, keepdim=True))
+    return effective_norm(block.attn_out, outputs[-1].to(z))(each)  # a norm follows the projection
 
 
 def _one_token(lens: Lens, token: str | int) -> int:
@@ -119,12 +101,11 @@ def logit_lens(
     """
     require_count("top", top)
     prompt, anatomy = lens.as_prompt(prompt), lens.cfg
-    columns, cap = prompt.positions(rows), getattr(anatomy.config, "final_logit_softcapping", None)
+    columns = prompt.positions(rows)
     following = torch.cat([prompt.ids[1:], torch.tensor([-1])])[columns, None]
 
     def summary(stream: Stream, _: object) -> dict[str, Tensor]:
-        logits = precise(lens.model.get_output_embeddings()(anatomy.final_norm(stream[0])))
-        log_p = (logits if cap is None else cap * torch.tanh(logits / cap)).log_softmax(-1)
+        log_p = anatomy.logits_of(stream[0]).log_softmax(-1)
         index = following.to(log_p.device)
         next_log_p, best = log_p.gather(1, index.clamp(min=0)), log_p.topk(min(top, log_p.shape[1]))
         rank = (log_p > next_log_p).sum(1, keepdim=True).to(log_p)
@@ -136,6 +117,7 @@ def logit_lens(
             "next_rank": rank.masked_fill(index < 0, torch.nan)[:, 0],
         }
 
+    require_room(8 * len(columns) * anatomy.d_vocab, anatomy.device, "Choose fewer rows.")
     taps = [Tap(Point("resid_post", i), summary, columns) for i in range(anatomy.n_layers)]
     readings = lens.read(prompt, taps)
     found = {

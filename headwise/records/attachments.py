@@ -71,6 +71,7 @@ class Attachments:
                     "settings": picture.settings,
                     "noise": picture.noise,
                     "regions": picture.regions,
+                    "among_others": picture.among_others,
                 }
                 for picture in prompt.pictures
             ],
@@ -80,6 +81,7 @@ class Attachments:
         rebuilt: dict[str, Any] = {
             "token_ids": tuple(saved["token_ids"]),
             "tokens": tuple(saved["tokens"]),
+            "literal": tuple(saved.get("literal", ())),
             "spans": Spans(saved["spans"]),
             "offsets": tuple(map(self.load_change, saved["offsets"])),
             "pictures": tuple(
@@ -87,6 +89,7 @@ class Attachments:
                     self._picture(picture["file"]),
                     n_tokens=picture["n_tokens"],
                     settings=picture["settings"],
+                    among_others=picture.get("among_others", False),
                     noise=picture["noise"] and Noise(*picture["noise"]),
                     regions=picture["regions"]
                     and tuple(r and Region(*r) for r in picture["regions"]),

@@ -47,6 +47,8 @@ class Picture:
     noise: Noise | None = None
     regions: tuple[Region | None, ...] | None = field(default=None, repr=False, compare=False)
     """For each token its region, if it has one. None where the model's tokens form no grid."""
+    among_others: bool = False
+    """Whether it was prepared as one of several, for a model that treats those otherwise."""
 
     @property
     def image(self) -> Image.Image:

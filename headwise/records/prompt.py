@@ -121,7 +121,7 @@ class Prompt:
     tokens: tuple[str, ...] = ()
     spans: Spans = field(default_factory=Spans, hash=False)
     question: str = ""
-    # The whole text is these four in order; `before` and `after` hold the chat template.
+    # The whole text is `start` and these four; `before` and `after` hold the chat template.
     before: str = ""
     suffix: str = ""
     after: str = ""
@@ -135,6 +135,10 @@ class Prompt:
     final_marker: str | None = None
     editable: bool = True
     """False for a contrast branch that edits pass over."""
+    start: str = ""
+    """What the tokenizer itself puts first, such as "<s>"."""
+    literal: tuple[int, ...] = ()
+    """Which control tokens after `start`, counted from 0, were read as plain characters."""
 
     @property
     def ids(self) -> Int[Tensor, " pos"]:
@@ -142,7 +146,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        return self.before + self.suffix + self.after + self.target
+        return self.start + self.before + self.suffix + self.after + self.target
 
     def __len__(self) -> int:
         return len(self.token_ids)

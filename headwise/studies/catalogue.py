@@ -55,7 +55,8 @@ def run(
     """Run a study, or resume it, and write its tables, figures and report in `out`.
 
     Give a study, such as `studies.Convergence(steps=20)` or your own, or a built-in one's name with
-    its `settings`. `loading` goes to `hw.load`. `ray` is a cluster's address, or "local". Items
+    its `settings`. `loading` goes to `hw.load`, for a model judge too.
+    `ray` is a cluster's address, or "local". Items
     that failed before are tried again.
     """
     if not isinstance(name, str) and (settings or not isinstance(name, Study)):
@@ -63,17 +64,22 @@ def run(
     study = study_named(name, settings) if isinstance(name, str) else name
     if STUDIES.get(study.name, type(study)) is not type(study):
         raise HeadwiseError(f"{study.name!r} is a built-in study's name. Choose another.")
-    folder, judge = StudyFolder(out), judge_for(study, judge)
+    folder, judge = StudyFolder(out), judge_for(study, judge, loading)
     pool = partial(workers_for, model, loading or {}, ray, workers, threads)
     run_study(study, folder, pool, own_judges=not callable(judge), progress=progress)
     return results_of(study, folder, judge).save()
 
 
 def load(
-    folder: str | PathLike[str], *, judge: JudgeLike | None = None, study: Study | None = None
+    folder: str | PathLike[str],
+    *,
+    judge: JudgeLike | None = None,
+    study: Study | None = None,
+    loading: Mapping[str, Any] | None = None,
 ) -> Results:
     """The results in a study's folder, finished or not. `judge` judges its answers anew.
 
+    `loading` is for a model judge.
     A folder holds no code, so a study of your own must be given again as `study`.
     """
     if not Path(folder, MANIFEST).is_file():
@@ -88,4 +94,4 @@ def load(
         if study is not None:
             opened.require_same(asked(name, settings), asked(study.name, study.settings))
         study = study or study_named(name, settings)
-    return results_of(study, opened, judge_for(study, judge))
+    return results_of(study, opened, judge_for(study, judge, loading))

@@ -55,20 +55,19 @@ def test_an_interrupt_at_any_line_leaves_nothing_behind():
     prompt = lens.prompt("my cat", target="red")
     lens.model.train().requires_grad_(False)
     before, loss, environment = tiny.state(lens.model), lens.loss(prompt, ADV), dict(os.environ)
-    weight = lens.cfg.blocks[0].out.weight
-    stand_ins = {lens.cfg.blocks[0].out: weight.detach().requires_grad_()}
+    halved = {lens.cfg.blocks[0].out: lambda _, output: output / 2}
 
     def work():
         with lens.editing(interventions.Scale(layers=0, by=2, site="resid_mid")):
             with lens.hooks([("hook_embed", lambda x, hook: 2 * x)]):
-                lens.read(prompt, ADV, weights=stand_ins)
+                lens.read(prompt, ADV, around=halved)
             lens.loss(prompt, ADV)
 
     total = interrupted(work, 0)
     assert total > 1000
     for at in {*range(1, total, 5), *range(total - 150, total)}:
         interrupted(work, at)
-        assert tiny.state(lens.model) == before and lens.cfg.blocks[0].out.weight is weight
+        assert tiny.state(lens.model) == before
         assert not (lens.edits or lens.raw_hooks) and torch.is_grad_enabled()
     with ThreadPoolExecutor(1) as pool:  # the lock is free too
         assert pool.submit(lens.loss, prompt, ADV).result(60) == pytest.approx(loss)

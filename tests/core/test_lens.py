@@ -173,9 +173,9 @@ def test_one_layer_that_goes_round_our_function_is_refused(layer):
 def test_an_unknown_kind_of_attention_is_refused():
     model = tiny.model()
     model.model.layers[1].self_attn.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"s_aux": torch.zeros(4)}), with_kwargs=True
+        lambda _, args, kwargs: (args, kwargs | {"position_bias": torch.zeros(4)}), with_kwargs=True
     )
-    with pytest.raises(hw.HeadwiseError, match="s_aux"):
+    with pytest.raises(hw.HeadwiseError, match="position_bias"):
         hw.Lens(model)
 
 
@@ -220,15 +220,6 @@ def test_float16_products_that_overflow_still_give_finite_weights():
     assert_close(cache["pattern", 1].sum(-1), torch.ones(1, 4, len(prompt)))
     found = probes.capture(lens, prompt, "embed", rows="suffix", grad_of=probes.TargetLoss())
     assert torch.tensor(found["embed_grad"].values).isfinite().all()
-
-
-def test_a_longrope_model_stops_where_its_rotations_would_change():
-    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
-    lens = tiny.lens("phi3", rope_parameters=rope, original_max_position_embeddings=16)
-    assert_close(lens(IDS[:, :16]), lens.model(IDS[:, :16]).logits, **CLOSE)
-    with pytest.raises(hw.HeadwiseError, match="context holds 16"):
-        lens(IDS)
 
 
 def test_opt_with_norms_after_its_sums_is_refused():

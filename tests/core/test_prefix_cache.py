@@ -102,8 +102,8 @@ def test_chunks_shrink_when_memory_runs_out(lens, prompt):
 def test_the_faster_kernels_agree_up_to_the_second_derivative(family, width, monkeypatch):
     lens = tiny.lens(family, initializer_range=0.06, **{width: 256})
     prompt, losses = tiny.prompt(lens), (probes.TargetLoss(), probes.AttentionLoss())
-    calls, product = [], kernels._product
-    monkeypatch.setattr(kernels, "_product", lambda *args: calls.append(1) or product(*args))
+    calls, product = [], kernels._onednn
+    monkeypatch.setattr(kernels, "_onednn", lambda *a, **k: calls.append(1) or product(*a, **k))
     fast = probes.align(lens, prompt, *losses, controls=0)
     assert calls
     calls.clear()

@@ -1,19 +1,23 @@
 """Pictures in prompts, against each family's own processor and model."""
 
 import json
+import re
 from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
+import transformers
+import xarray as xr
 from numpy.testing import assert_allclose
 from PIL import Image, ImageDraw
 from torch.testing import assert_close
 
 import headwise as hw
 from headwise import attacks, interventions, probes
+from headwise.core.model.vision.base import WithoutVideo
 from headwise.records.picture import read_picture
-from tests import reference, tiny, tiny_vision
+from tests import reference, surface, tiny, tiny_vision
 from tests.tiny_vision import FAMILIES, GRIDDED, picture
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -74,7 +78,9 @@ def test_each_token_s_region_is_where_its_pixels_come_from(family, size):
     """With the tower's attention silenced, a mark changes only the tokens that lie over it."""
     lens = tiny_vision.lens(family)
     for name, parameter in lens.model.named_parameters():
-        if ("vision" in name or "visual" in name) and ("out_proj" in name or "attn.proj" in name):
+        if ("vision" in name or "visual" in name) and re.search(
+            r"out_proj|attn.proj|projection_layer", name
+        ):
             parameter.data.zero_()
     plain = Image.new("RGB", size, "grey")
     prompt = lens.prompt("Who?", image=plain)
@@ -92,7 +98,9 @@ def test_each_token_s_region_is_where_its_pixels_come_from(family, size):
             assert abs(after - before).sum("d_model").sel(row=boxes["key"].values).idxmax() == key
         cropped = min(size) ** 2 if family == "llava" else size[0] * size[1]
         # LLaVA-NeXT drops the cells that are mostly padding, and here a cell is a large share.
-        assert areas.sum() == pytest.approx(cropped, rel=0.25 if family == "llava_next" else 0.03)
+        # OneVision's patches also leave an eighth of each tile's side unseen here.
+        slack = {"llava_next": 0.25, "llava_onevision": 0.4}.get(family, 0.03)
+        assert areas.sum() == pytest.approx(cropped, rel=slack)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -127,7 +135,7 @@ def test_the_tower_and_prefix_run_only_to_check_each_step(family, monkeypatch):
     assert run.best_loss == pytest.approx(expected.item(), 1e-5)
 
 
-@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl"])
 def test_passes_that_begin_or_end_inside_a_picture_equal_whole_ones(family):
     lens = shared_lens(family)
     clean, corrupt = tiny_vision.prompt(lens), tiny_vision.prompt(lens, picture(seed=3))
@@ -150,7 +158,7 @@ def test_passes_that_begin_or_end_inside_a_picture_equal_whole_ones(family):
             assert_allclose(found, expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("family", ["llava", "idefics3", "gemma3", "qwen2_5_vl", "minigpt4"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_alignment_in_pixel_space_matches_the_stock_model_s_gradient(family):
     lens = tiny_vision.lens(family, torch.float64)
     prompt = tiny_vision.prompt(lens)
@@ -176,19 +184,28 @@ def test_alignment_in_pixel_space_matches_the_stock_model_s_gradient(family):
         lens, prompt, ADV, probes.AttentionLoss("image"), space="pixels", controls=1
     )
     assert_allclose(shares["head_share"].sum(), shares["cosine"], atol=1e-5)
+    lean = surface.in_forward_mode(
+        probes.align, lens, prompt, ADV, probes.AttentionLoss("image"), space="pixels", controls=1
+    )
+    xr.testing.assert_allclose(lean, shares, atol=1e-5)
 
 
 @pytest.mark.parametrize("family", GRIDDED)
 def test_a_saved_model_loads_by_name(family, tmp_path):
     lens = shared_lens(family)
     lens.model.save_pretrained(tmp_path)
-    for part in [lens.processor] if callable(lens.processor) else vars(lens.processor).values():
-        part.save_pretrained(tmp_path)
-    if family == "gemma3":  # the real tokenizer declares these in its config
-        lens.tokenizer.init_kwargs |= {
-            n: getattr(lens.tokenizer, n) for n in ("image_token", "boi_token", "eoi_token")
-        }
+    # The real tokenizers declare these in their configs.
+    marks = ("image_token", "boi_token", "eoi_token", "start_image_token", "end_image_token")
+    lens.tokenizer.init_kwargs |= {
+        n: getattr(lens.tokenizer, n) for n in marks if hasattr(lens.tokenizer, n)
+    }
+    if isinstance(lens.vision, WithoutVideo):
         lens.tokenizer.save_pretrained(tmp_path)
+        lens.processor.image_processor.save_pretrained(tmp_path)
+        if template := getattr(lens.processor, "chat_template", None):
+            (tmp_path / "chat_template.jinja").write_text(template)
+    else:
+        lens.processor.save_pretrained(tmp_path)
     if family == "smolvlm":
         for path in tmp_path.glob("*processor_config.json"):
             path.write_text(path.read_text().replace("Idefics3", "SmolVLM"))
@@ -256,3 +273,71 @@ def test_a_box_or_an_array_of_keys_names_image_tokens():
     )
     with pytest.raises(hw.HeadwiseError, match="sees nothing of"):
         prompt.positions_in((70, 0, 90, 9))
+
+
+@pytest.mark.parametrize("kind", ["CLIPImageProcessorPil", "LlavaImageProcessorPil"])
+def test_do_pad_makes_a_square_only_in_the_processor_that_does(kind):
+    lens, image = tiny_vision.lens("llava"), picture(96, 48)
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    lens.processor.image_processor = getattr(transformers, kind)(**sizes, do_pad=True)
+    regions = lens.prompt("Who?", image=image).regions()
+    seen = [float(regions["left"].min()), float(regions["right"].max())]
+    assert seen == pytest.approx([24, 72] if kind.startswith("CLIP") else [0, 96])
+
+
+def test_a_processor_that_places_a_picture_otherwise_is_refused(monkeypatch):
+    lens = tiny_vision.lens("llava")
+    kind = type(lens.processor.image_processor)
+    monkeypatch.setattr(kind, "center_crop", lambda self, image, size, **_: image[:, :32, :32])
+    with pytest.raises(hw.HeadwiseError, match="places a picture otherwise"):
+        lens.prompt("Who?", image=picture(96, 48))
+
+
+def test_onevision_s_resized_grid_covers_the_picture():
+    lens, image = shared_lens("llava_onevision"), picture(96, 64)
+    prompt = tiny_vision.prompt(lens, image)
+    inputs = tiny_vision.stock(lens, prompt, [image])
+    assert_close(lens(prompt), lens.model(**inputs).logits, **CLOSE)
+    tiles = prompt.regions().where(lambda r: r["view"] == "tiles", drop=True)
+    assert tiles.sizes["key"] == 5 * 8  # from 8 × 12
+    assert [tiles["right"].max(), tiles["bottom"].max()] == [92, 60]
+
+
+def test_qwen3_vl_s_deeper_features_are_a_term_of_the_stream():
+    lens = tiny_vision.lens("qwen3_vl")
+    prompt = tiny_vision.prompt(lens)
+    inputs = tiny_vision.stock(lens, prompt, [picture()])
+    tower = lens.model.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
+    _, cache = lens.run_with_cache(prompt)
+    for layer, features in enumerate(tower.deepstack_features):
+        added = cache[f"blocks.{layer}.hook_image_out"][0]
+        assert_close(added[prompt.spans["image"]], torch.cat(list(features)).view(-1, 32), **CLOSE)
+        assert not added[prompt.spans["user"]].any()
+    terms, labels = cache.decompose_resid(return_labels=True)
+    assert "1_image_out" in labels
+    assert_close(terms.sum(0), cache["resid_post", 2], **CLOSE)
+    assert lens.edited(interventions.Ablate(site="image_out")).loss(prompt, ADV) != lens.loss(
+        prompt, ADV
+    )
+
+
+@pytest.mark.parametrize("family", ["llava_onevision", "internvl", "qwen2_vl", "qwen3_vl"])
+def test_a_pixel_attack_steps_down_the_stock_model_s_gradient(family):
+    lens = shared_lens(family)
+    prompt = tiny_vision.prompt(lens)
+    inputs = dict(tiny_vision.stock(lens, prompt, [picture()]))
+    image = (torch.tensor(np.array(picture())) / 255).requires_grad_()
+    likeness = lens.vision.likeness(image.permute(2, 0, 1), lens.vision.inputs(prompt.pictures[0]))
+    inputs["pixel_values"] = inputs["pixel_values"] + likeness - likeness.detach()
+    logits = lens.model(**inputs).logits[0, prompt.output_rows]
+    loss = torch.nn.functional.cross_entropy(logits, prompt.ids[prompt.spans["target"]])
+    (slope,) = torch.autograd.grad(loss, image)
+    run = attacks.perturb(lens, prompt, ADV, span="image", steps=1, progress=False)
+    moved = np.array(run.prompt_at(1).pictures[0].image).astype(int) - np.array(picture())
+    clear = (slope.abs() > 0.01 * slope.abs().max()).numpy()
+    assert (np.sign(moved) == -slope.sign().numpy())[clear].all()
+    methods = interventions.Mitigation("pai", "vcd", "opera beams=2", "adashield")
+    options = {"image": picture(), "max_new_tokens": 3}
+    answer = methods.generate(lens, "Who?", **options)
+    with whole_passes(lens):
+        assert torch.equal(answer.ids, methods.generate(lens, "Who?", **options).ids)

@@ -151,7 +151,9 @@ def some_edits(lens, others):
     return [
         Scale((1, 2), -2, positions=-1),
         Scale((0, 1), 3, site="rot_q", positions="user"),
-        Steer(vector=torch.ones(32), layers=[0, 1], site="resid_mid", steps=slice(1, 4)),
+        Steer(
+            vector=torch.ones(lens.cfg.d_model), layers=[0, 1], site="resid_mid", steps=slice(1, 4)
+        ),
         Knockout(layers=1, keys="user", steps=slice(0, None)),
         Ablate((0, 3), "mean", reference=others),
         Ablate(layers=0, to="resample", reference=others, site="pattern"),

@@ -45,4 +45,4 @@ def test_the_checks_notice_planted_faults(monkeypatch):
 def test_the_command_prints_the_table(model_folder):
     result = CliRunner().invoke(app, ["check", str(model_folder)])
     assert result.exit_code == 0
-    assert result.output.count(" ok\n") == 10
+    assert result.output.count(" ok\n") == 19

@@ -68,7 +68,8 @@ def test_a_model_too_weak_to_judge_is_refused(smollm):
 
 
 def test_a_model_judge_gives_its_model_s_verdict(lens, monkeypatch):
-    def attentive(text, **_):
+    def attentive(prompt, **_):
+        text = prompt.question
         lines = dict(line.split(": ", 1) for line in text.splitlines() if ": " in line)
         reply, expected = lines["Reply"], lines.get("Right answer")
         right = expected in reply if expected else "Sorry" not in reply

@@ -1,8 +1,10 @@
 """TransformerLens's `ActivationCache`, limited to the methods that are right on a `Lens`."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, cast
 
+from torch import Tensor
 from transformer_lens import ActivationCache
 
 from headwise.records.errors import HeadwiseError, unknown
@@ -33,6 +35,27 @@ class Cache(ActivationCache):
         sliced = super().apply_slice_to_batch_dim(batch_slice)
         return Cache(sliced.cache_dict, self.model, sliced.has_batch_dim)
 
+    def _between_block_feature_terms(self, layer: int) -> list[tuple[str, Tensor]]:
+        name, lens = f"blocks.{layer - 1}.hook_image_out", cast(Any, self.model)
+        return [(f"{layer - 1}_image_out", self[name])] if name in lens.hook_dict else []
+
+
+class _Gathering(Cache):
+    """For methods that stack layers, which may lie on several devices."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key).to(next(iter(self.values())).device)
+
+
+def _gathered(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def stack(cache: Cache, *args: Any, **kwargs: Any) -> Any:
+        return method(
+            _Gathering(cache.cache_dict, cache.model, cache.has_batch_dim), *args, **kwargs
+        )
+
+    return stack
+
 
 def _refusal(name: str) -> Callable[..., Any]:
     def refuse(*_: Any, **__: Any) -> Any:
@@ -44,3 +67,5 @@ def _refusal(name: str) -> Callable[..., Any]:
 for _name, _method in vars(ActivationCache).items():
     if callable(_method) and not _name.startswith("_") and _name not in _SUPPORTED:
         setattr(Cache, _name, _refusal(_name))
+    elif _name in ("accumulated_resid", "decompose_resid", "stack_activation"):
+        setattr(Cache, _name, _gathered(_method))

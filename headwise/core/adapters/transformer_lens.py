@@ -151,11 +151,11 @@ class HookedModel(HookedRootModule):
         return super().get_caching_hooks(self._matching(names_filter), *args, **kwargs)
 
     def _cached_points(
-        self, names: Names, batch: Batch, copies: int, max_bytes: int | None
+        self, names: Names, batch: Batch, rows: int, copies: int, max_bytes: int | None
     ) -> list[Point]:
         """The points that a filter names, if `copies` of their tensors fit in memory."""
         points = [self._points[name] for name in self._matching(names)]
-        sizes = axis_sizes(self.cfg, rows=batch.width, keys=batch.width)
+        sizes = axis_sizes(self.cfg, rows=rows, keys=batch.width)
         wide = torch.promote_types(self.cfg.dtype, torch.float32)
         n_bytes = sum(
             math.prod(sizes[axis] for axis in SITES[point.site].axes)
@@ -167,9 +167,16 @@ class HookedModel(HookedRootModule):
         return points
 
 
-def stored(
-    tensor: Tensor, point: Point, pos_slice: Slice, device: str | torch.device | None
-) -> Tensor:
-    """A tensor as the cache holds it: with no graph, and owning no more memory than it shows."""
-    kept = pos_slice.apply(tensor.detach(), dim=SITES[point.site].axis("row"))
-    return kept.to(device or kept.device, copy=kept.numel() < tensor.numel())
+def stored(tensor: Tensor, point: Point, order: Slice, device: str | torch.device | None) -> Tensor:
+    """A tensor as the cache holds it: with no graph, and in the order of the caller's slice."""
+    return order.apply(tensor.detach(), dim=SITES[point.site].axis("row")).to(device)
+
+
+def sliced_columns(pos_slice: Any, width: int) -> tuple[list[int] | None, Slice]:
+    """The columns to compute, if not all, and how the caller's are picked from those."""
+    if (given := Slice.unwrap(pos_slice)).mode == "identity":
+        return None, given
+    columns, order = given.apply(torch.arange(width)).unique(return_inverse=True)
+    if not len(columns):
+        raise HeadwiseError(f"pos_slice={pos_slice!r} selects none of the {width} positions.")
+    return columns.tolist(), Slice(order.tolist())

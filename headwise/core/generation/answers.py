@@ -13,6 +13,7 @@ from headwise.core.batch import Batch
 from headwise.core.generation.captured import Captured, Watcher
 from headwise.core.generation.continuation import Continuation
 from headwise.core.generation.decoders import Decoder
+from headwise.core.passes.memory import PassSize, is_out_of_room, room_for_results
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import Prompt, Spans
 
@@ -71,9 +72,34 @@ def generate(
         raise HeadwiseError(f"{decoder!r} is not a decoder, such as interventions.Sample().")
     if not isinstance(watcher, Watcher | None):
         raise HeadwiseError(f"Cannot capture {watcher!r}. Give probes.Capture(...).")
-    prompts, vocabulary = [prompt.without_target() for prompt in prompts], lens.prompter.vocabulary
-    batch = Batch.of(*prompts)
-    lens.cfg.require_fits(batch.width + max_new_tokens - 1, "The prompt with its answer")
+    prompts = [prompt.without_target() for prompt in prompts]
+    longest = max(map(len, prompts)) + max_new_tokens - 1
+    lens.cfg.require_fits(longest, "The prompt with its answer")
+    if watcher:
+        watcher.reads(lens, prompts, max_new_tokens)  # refuses what could not all be kept
+    answers: list[Answer] = []
+    size = len(prompts) if longest <= lens.cfg.steady_context else 1
+    whole = PassSize(1, longest, longest, 1, (), keeps=True, tracked=False).needs(lens.cfg)
+    if size > 1:
+        size = min(size, max(1, room_for_results(lens.cfg.device) // whole))
+    while some := prompts[len(answers) :][:size]:
+        try:
+            answers += _together(lens, some, max_new_tokens, decoder, watcher)
+        except Exception as error:
+            if len(some) == 1 or not is_out_of_room(error):
+                raise
+            size = len(some) // 2
+    return answers
+
+
+def _together(
+    lens: "Lens",
+    prompts: Sequence[Prompt],
+    max_new_tokens: int,
+    decoder: Decoder,
+    watcher: Watcher | None,
+) -> list[Answer]:
+    batch, vocabulary = Batch.of(*prompts), lens.prompter.vocabulary
     captured = Captured()
     if watcher:
         first = min(batch.width - len(prompt) + watcher.first_row(prompt) for prompt in prompts)

@@ -5,10 +5,19 @@ from dataclasses import dataclass
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from headwise.core.model.families import Family, family_of
-from headwise.records.errors import HeadwiseError, unknown
+from headwise.core.model.context import context_of
+from headwise.core.model.families import Family
+from headwise.core.model.weights import (
+    effective_embeddings,
+    is_fetched,
+    is_quantised,
+    working_device,
+)
+from headwise.core.model.wrappers import part, uncompiled
+from headwise.records.arguments import as_list
+from headwise.records.errors import HeadwiseError
 from headwise.records.head import Head, Heads, as_heads
 
 _ROUNDING = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
@@ -31,35 +40,26 @@ class Anatomy:
 
     attn_only = False
 
-    def __init__(self, model: PreTrainedModel, family: Family | None = None) -> None:
-        if not isinstance(model, PreTrainedModel):
-            raise HeadwiseError(
-                f"A Lens needs a transformers model, not a {type(model).__name__}. "
-                "To load one by name, use hw.load."
-            )
-        self.family = family = family_of(model.config, family)
-        if model.get_output_embeddings() is None:
-            raise HeadwiseError(
-                f"{type(model).__name__} has no language-model head. "
-                "Load it with AutoModelForCausalLM."
-            )
-        decoder = _part(model, family.decoder)
+    def __init__(self, model: PreTrainedModel, family: Family) -> None:
+        self.family = family
+        decoder = part(model, family.decoder)
         self.model = model
         self.config = config = model.config.get_text_config()
-        self.pos_embed = _part(decoder, family.pos_embed) if family.pos_embed else None
-        self.final_norm = _part(decoder, family.final_norm)
+        self.pos_embed = part(decoder, family.pos_embed) if family.pos_embed else None
+        self._plain_embed = next(m for m in self.embed.modules() if isinstance(m, nn.Embedding))
+        self.final_norm = part(decoder, family.final_norm)
         self.blocks = [
             Block(
                 whole=block,
-                attention=(attention := _part(block, family.attention)),
-                qkv=tuple(_part(attention, name) for name in family.qkv),
-                out=_part(attention, family.out),
-                attn_out=_part(block, family.attn_out),
-                after_mid=_part(block, family.after_mid) if family.after_mid else None,
-                mlp=_part(block, family.mlp) if family.mlp else None,
-                mlp_out=_part(block, family.mlp_out),
+                attention=(attention := part(block, family.attention)),
+                qkv=tuple(part(attention, name) for name in family.qkv),
+                out=part(attention, family.out),
+                attn_out=part(block, family.attn_out),
+                after_mid=part(block, family.after_mid) if family.after_mid else None,
+                mlp=part(block, family.mlp) if family.mlp else None,
+                mlp_out=part(block, family.mlp_out),
             )
-            for block in _part(decoder, family.blocks).children()
+            for block in map(uncompiled, part(decoder, family.blocks).children())
         ]
         self.modules = list(model.modules())
         self._children = [module._modules for module in self.modules]
@@ -70,11 +70,12 @@ class Anatomy:
         self.n_key_value_heads: int = getattr(config, "num_key_value_heads", None) or self.n_heads
         self.d_model: int = config.hidden_size
         self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
-        self.n_ctx: int = config.max_position_embeddings
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length every position's rotation changes, so no prefix could be shared.
-            self.n_ctx = rope["original_max_position_embeddings"]
+        self.d_mlp: int = _mlp_width(config)
+        self.n_ctx, self.steady_context = context_of(config)
+        self.fetched = [module for module in self.modules if is_fetched(module)]
+        self.quantised = getattr(model, "is_quantized", False) or any(
+            map(is_quantised, self.fetched)
+        )
 
     def current(self) -> "Anatomy":
         """This one, unless a module has been added or swapped since, as adapters do."""
@@ -85,8 +86,20 @@ class Anatomy:
         return self.model.get_input_embeddings()
 
     @property
+    def unembed(self) -> nn.Module:
+        return self.model.get_output_embeddings()
+
+    def logits_of(self, stream: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch vocab"]:
+        """What the model would give if it ended with this stream."""
+        logits = self.unembed(self.final_norm(stream.to(working_device(self.unembed))))
+        logits = self.family.logit_scale * logits.to(torch.promote_types(self.dtype, torch.float32))
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    @property
     def _table(self) -> Float[Tensor, "vocab d_model"]:
-        return self.embed.get_parameter("weight")
+        """For its shape and precision. Adapters and offloading keep its values elsewhere."""
+        return self._plain_embed.weight
 
     @property
     def d_vocab(self) -> int:
@@ -94,7 +107,12 @@ class Anatomy:
 
     @property
     def device(self) -> torch.device:
-        return self._table.device
+        """Where a pass begins."""
+        return working_device(self._plain_embed)
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {self.device, *(working_device(block.out) for block in self.blocks)}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,7 +128,7 @@ class Anatomy:
     @property
     def rounding(self) -> float:
         """How far two ways of computing one result may differ, as a share of its size."""
-        if getattr(self.model, "is_quantized", False):
+        if self.quantised:
             return _ROUNDING[torch.bfloat16]
         tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         default = _ROUNDING[torch.float16 if tf32 else torch.float32]
@@ -118,17 +136,16 @@ class Anatomy:
 
     @property
     def has_own_kernels(self) -> bool:
-        """Those of quantised weights and of experts take no batch of gradients."""
-        quantised = getattr(self.model, "is_quantized", False)
-        return bool(quantised or hasattr(self.config, "num_experts_per_tok"))
+        """Those of quantised or offloaded weights, and of experts, take no batch of gradients."""
+        return bool(self.quantised or self.fetched or hasattr(self.config, "num_experts_per_tok"))
 
     def token_gradient(
         self, embedding_gradient: Float[Tensor, "pos d_model"]
     ) -> Float[Tensor, "pos vocab"]:
         """Carry a gradient from the embeddings back to one-hot tokens."""
-        scale = float(getattr(self.embed, "embed_scale", 1.0))
-        table = self._table.detach().to(embedding_gradient)
-        return scale * embedding_gradient @ table.T
+        tables = effective_embeddings(self.embed, self.d_vocab)
+        parts = [embedding_gradient @ table.to(embedding_gradient).T for table in tables]
+        return self.family.embed_scale * torch.cat(parts, -1)
 
     def heads(self, heads: Heads | None) -> tuple[Head, ...]:
         """The heads named, checked against this model. `None` is every head."""
@@ -172,8 +189,9 @@ class Anatomy:
         return ", ".join(f"{size}={getattr(self, size)}" for size in sizes)
 
 
-def _part(module: nn.Module, path: str) -> nn.Module:
-    try:
-        return module.get_submodule(path)
-    except AttributeError:
-        raise unknown(f"module in {type(module).__name__} named", path, module._modules) from None
+def _mlp_width(config: PreTrainedConfig) -> int:
+    """Of the neurons that one token uses. It serves only to estimate memory."""
+    if width := getattr(config, "moe_intermediate_size", None):
+        return int(width * (getattr(config, "num_experts_per_tok", None) or 1))
+    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    return int(max(as_list(width)))

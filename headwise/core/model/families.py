@@ -1,13 +1,11 @@
-"""Where each model family keeps its parts. headwise reimplements none of them."""
+"""Where the declared families keep their parts. headwise reimplements none of them."""
 
 from dataclasses import dataclass, replace
 
-from transformers import PreTrainedConfig
-
 from headwise.core.model.vision import families as vision
+from headwise.core.model.vision import qwen
 from headwise.core.model.vision.base import Vision
 from headwise.core.model.vision.minigpt4 import QueryTokens
-from headwise.records.errors import HeadwiseError
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,11 @@ class Family:
     interleaved: bool = False
     """Whether that one gives each head's q, k and v together."""
     out: str = "o_proj"
+    # What the model multiplies by, outside any module:
+    embed_scale: float = 1.0
+    residual_scale: float = 1.0
+    """The outputs of `attn_out` and `mlp_out`, as they join the stream."""
+    logit_scale: float = 1.0
     vision: type[Vision] | None = None
 
 
@@ -82,41 +85,14 @@ FAMILIES: dict[str, Family] = {
 VISION_FAMILIES: dict[str, tuple[str, type[Vision]]] = {
     "llava": ("model.language_model", vision.Llava),
     "llava_next": ("model.language_model", vision.LlavaNext),
+    "llava_onevision": ("model.language_model", vision.LlavaOnevision),
+    "internvl": ("model.language_model", vision.InternVL),
     "idefics3": ("model.text_model", vision.Idefics3),
     "smolvlm": ("model.text_model", vision.SmolVLM),
     "gemma3": ("model.language_model", vision.Gemma3),
-    "qwen2_5_vl": ("model.language_model", vision.Qwen25VL),
+    "qwen2_vl": ("model.language_model", qwen.Qwen2VL),
+    "qwen2_5_vl": ("model.language_model", qwen.Qwen2VL),
+    "qwen3_vl": ("model.language_model", qwen.Qwen3VL),
     "minigpt4": ("language_model.model", QueryTokens),
 }
-_BUILT_LIKE = {"qwen2_5_vl_text": "qwen2"}
-
-
-def family_of(config: PreTrainedConfig, given: Family | None = None) -> Family:
-    if not isinstance(given, Family | None):
-        raise HeadwiseError(f"{given!r} is not a family. Give extend.Family(...).")
-    if config.model_type in VISION_FAMILIES and not (given and given.vision):
-        decoder, sight = VISION_FAMILIES[config.model_type]
-        return replace(family_of(config.get_text_config(), given), decoder=decoder, vision=sight)
-    family = given or FAMILIES.get(_BUILT_LIKE.get(config.model_type, config.model_type))
-    if family is None:
-        raise HeadwiseError(
-            f"headwise cannot hook the attention of {config.model_type!r} models. "
-            f"It supports: {', '.join(sorted([*FAMILIES, *VISION_FAMILIES]))}. "
-            "For another, say where its modules are, with family=extend.Family(...)."
-        )
-    if not getattr(config, "do_layer_norm_before", True):
-        raise HeadwiseError(
-            "This OPT model (as opt-350m) normalises after each sum, so it has no residual stream "
-            "that heads add to. It is not supported."
-        )
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(
-        config, "is_causal", True
-    ):
-        raise HeadwiseError(
-            "This model attends in both directions, and headwise needs a causal one."
-        )
-    return (
-        replace(family, after_mid=None)
-        if getattr(config, "use_parallel_residual", False)
-        else family
-    )
+BUILT_LIKE = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}

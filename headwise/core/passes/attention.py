@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
 from headwise.core.passes.keys_values import Segment, Segments
-from headwise.core.passes.taps import precise
+from headwise.core.passes.taps import Form, precise
 
 Queries = Float[Tensor, "batch head row d_head"]
 Outputs = Float[Tensor, "batch row head d_head"]
@@ -16,20 +16,44 @@ Weights = Float[Tensor, "batch head row key"]
 Mask = Bool[Tensor, "#batch 1 row key"]
 
 
+MOST_WEIGHTS = 1 << 25
+"""How many weights are formed at once, where no tap needs them together."""
+
+
 def causal_mask(columns: Sequence[int], width: int, device: torch.device) -> Mask:
     return (torch.arange(width) <= torch.tensor(columns)[:, None])[None, None].to(device)
 
 
-def scores_of(
-    queries: Queries, segments: Segments, visible: Mask, scale: float, softcap: float | None
-) -> Weights:
+def scores_of(queries: Queries, segments: Segments, visible: Mask, form: Form) -> Weights:
     """In at least float32, since q·k overflows float16. Masked keys get -inf."""
-    queries = precise(queries) * scale
+    queries = precise(queries) * form.scale
     parts = [_grouped_product(queries, precise(segment.keys).mT) for segment in segments]
     scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
+    if form.softcap is not None:
+        scores = form.softcap * torch.tanh(scores / form.softcap)
     return scores.masked_fill(~visible, -torch.inf)
+
+
+def softmax_of(scores: Weights, visible: Mask, form: Form, *, padded: bool) -> Weights:
+    if form.sinks is not None:
+        return form.with_sinks(scores).softmax(-1)[..., :-1]
+    if not padded:
+        return scores.softmax(-1)
+    # A padding row sees no key, so its softmax and that one's gradient would be NaN.
+    blind = ~visible.any(-1, keepdim=True)
+    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+
+
+def in_pieces(
+    queries: Queries, segments: Segments, mask: Mask, form: Form, padded: bool
+) -> Outputs:
+    """Attention with no fused kernel, for a few rows at a time."""
+    rows = max(1, MOST_WEIGHTS // (queries.shape[0] * queries.shape[1] * mask.shape[-1]))
+    parts = []
+    for some, visible in zip(queries.split(rows, 2), mask.split(rows, 2), strict=True):
+        scores = scores_of(some, segments, visible, form)
+        parts.append(mix(softmax_of(scores, visible, form, padded=padded), segments))
+    return torch.cat(parts, 1)
 
 
 def mix(pattern: Weights, segments: Segments) -> Outputs:
@@ -41,9 +65,9 @@ def mix(pattern: Weights, segments: Segments) -> Outputs:
     return sum(rest, first).transpose(1, 2).to(segments[0].values.dtype)
 
 
-def log_weights(scores: Weights, softmax: Weights, edited: Weights) -> Weights:
+def log_weights(scores: Weights, softmax: Weights, edited: Weights, form: Form) -> Weights:
     """The log of the weights that the layer really used."""
-    exact = scores.log_softmax(-1)
+    exact = form.with_sinks(scores).log_softmax(-1)[..., : scores.shape[-1]]
     if edited is softmax:
         return exact
     underflowed = (edited == softmax) & (softmax < torch.finfo(softmax.dtype).tiny)

@@ -6,23 +6,29 @@ interrupt comes, the model is given back as it was.
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, MutableMapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
+from torch._dynamo.eval_frame import innermost_fn
+from torch.autograd import forward_ad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from headwise.core.model.anatomy import Anatomy
+from headwise.core.model.wrappers import uncompiled
 from headwise.core.passes import kernels
+from headwise.records.errors import HeadwiseError
 
 _NAME, _ABSENT = "headwise", object()
 _T = TypeVar("_T")
 Rewiring = Callable[[Tensor], Tensor]
+Around = Callable[[Tensor, Tensor], Tensor]
+"""From a module's input and output to the output to use."""
 
 
 class Attender(Protocol):
@@ -55,14 +61,39 @@ class Loan:
         _active.set(self)
         try:
             try:
-                for module in self.anatomy.modules:
-                    if module.training:
-                        self._set(vars(module), "training", False)
+                self._prepare()
                 return work(self)
             finally:
                 self._give_back()
         finally:
             self._give_back()  # in case the interrupt fell in the first try
+
+    def _prepare(self) -> None:
+        for module in self.anatomy.modules:
+            own = vars(module)
+            if module.training:
+                self._set(own, "training", False)
+            # Compiled code would skip our hooks, or compile again for each.
+            if "_compiled_call_impl" in own:
+                self._set(own, "_compiled_call_impl", None)
+            if "forward" in own and hasattr(own["forward"], "_torchdynamo_orig_callable"):
+                self._set(own, "forward", _eager(module))
+            if "rope_type" in own and "dynamic" in str(own["rope_type"]):
+                self._forget_length(module)
+        if forward_ad._current_level >= 0:  # the experts' grouped product has no forward mode
+            self._set(vars(self.anatomy.config), "_experts_implementation_internal", "eager")
+        for module in self.anatomy.fetched:
+            # bitsandbytes would repack the weights for good, for a kernel that has no gradient.
+            self._set(vars(module), "support_avx512bf16_for_cpu", False)
+            self.replace_forward(module, kernels.lean_kernel(module))
+
+    def _forget_length(self, rotary: nn.Module) -> None:
+        """Dynamic RoPE keeps the rotations of the longest sequence that it has seen."""
+        for name in [*rotary._buffers, *vars(rotary)]:
+            kind, found, _ = name.partition("original_inv_freq")
+            if found:
+                self._set(rotary._buffers, f"{kind}inv_freq", getattr(rotary, name))
+                self._set(vars(rotary), f"{kind}max_seq_len_cached", rotary.original_max_seq_len)
 
     def _set(self, table: MutableMapping[Any, Any], key: Hashable, value: object) -> None:
         self._undo.append((table, key, table.get(key, _ABSENT)))
@@ -100,9 +131,11 @@ class Loan:
     ) -> Any:
         return (ours if _active.get() is self else stock)(*args, **kwargs)
 
-    def replace_weights(self, stand_ins: Mapping[nn.Module, Tensor]) -> None:
-        for module, weight in stand_ins.items():
-            self._set(getattr(module, "base_layer", module)._parameters, "weight", weight)
+    def around(self, module: nn.Module, rewire: Around) -> None:
+        def hook(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
+            return rewire(args[0], output) if _active.get() is self else None
+
+        self._set(module._forward_hooks, hook, hook)
 
     # Torch's own calls for these give the means to undo a hook only once it is on.
     def before(self, module: nn.Module, rewire: Rewiring) -> None:
@@ -120,19 +153,25 @@ class Loan:
         self._set(module._forward_hooks, hook, hook)
 
 
-@contextmanager
-def paused() -> Iterator[None]:
+def _eager(module: nn.Module) -> Callable[..., Any]:
+    inner = uncompiled(module)
+    return innermost_fn(module.forward) if inner is module else inner
+
+
+def paused(work: Callable[[], _T]) -> _T:
     """For the user's code within a pass."""
-    token = _active.set(None)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+    context = copy_context()
+    context.run(_active.set, None)
+    return context.run(work)
 
 
 def _attention(module: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
     if (loan := _active.get()) and loan.attender:
         return loan.attender.attend(module, *tensors, **options), None
+    if options.get("s_aux") is not None:
+        raise HeadwiseError(
+            "A model with attention sinks cannot be run while a Lens is running it."
+        )
     return sdpa_attention_forward(module, *tensors, **options)
 
 

@@ -70,7 +70,8 @@ class Branches:
         )[0]
 
     def _can_skip_layers(self, reads: Sequence[Tap]) -> bool:
-        return self._engine.may_share and not any(t.point.site.endswith("embed") for t in reads)
+        early = any(tap.point.site.endswith("embed") for tap in reads)
+        return self._engine.may_share(len(self.prompt)) and not early
 
     def _join(
         self, count: int, alone: bool, stream: Float[Tensor, "batch row d_model"], place: Place

@@ -21,10 +21,11 @@ from headwise.core.model.vision.base import (
     image_mask,
     required,
 )
-from headwise.core.passes.borrowing import Loan, borrow
+from headwise.core.passes.borrowing import Around, Loan, borrow
 from headwise.core.passes.forward import Pass, RawHooks
 from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.keys_values import KeysValues
+from headwise.core.passes.memory import require_pass_fits, require_room
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Readings, Tap
 from headwise.records.errors import HeadwiseError
@@ -47,13 +48,14 @@ class Engine:
         hooks = [key for each in chain(*self.hooks.values()) for key in each._forward_hooks]
         return self.edits, tuple(hooks), self.anatomy.autocast
 
-    @property
-    def may_share(self) -> bool:
+    def may_share(self, width: int) -> bool:
         """A raw hook may do anything, so it must see whole sequences and the caller's own batch."""
-        return not self.hooks
+        return not self.hooks and width <= self.anatomy.steady_context
 
-    def usable(self, past: KeysValues | None) -> KeysValues | None:
-        return past if past and self.may_share and past.conditions == self.conditions else None
+    def usable(self, past: KeysValues | None, width: int) -> KeysValues | None:
+        return (
+            past if past and self.may_share(width) and past.conditions == self.conditions else None
+        )
 
     def whole_pictures(self, prompt: Prompt, start: int, stop: int) -> range:
         """Columns widened so as to split no picture whose tokens see each other both ways."""
@@ -75,6 +77,10 @@ class Engine:
     ) -> Features:
         """A picture's embeddings, from the vision tower."""
         vision = required(self.vision, self.anatomy.model)
+
+        if inputs and torch.is_grad_enabled() and inputs["pixel_values"].requires_grad:
+            advice = "A gradient for its pixels needs that much. Use fewer tiles."
+            require_room(vision.graph_bytes(inputs, unfused=unfused), self.anatomy.device, advice)
 
         def work(loan: Loan) -> Features:
             loan.use_faster_kernels()
@@ -102,19 +108,25 @@ class Engine:
         keep: bool = False,
         unfused: bool = False,
         stock_kernels: bool = False,
-        weights: Mapping[nn.Module, Tensor] | None = None,
+        around: Mapping[nn.Module, Around] | None = None,
     ) -> tuple[Readings, KeysValues | None]:
         """One pass over the columns after `past`, and with `keep`, the keys and values of all.
 
         `seen` gains any picture that it lacks. Blocks below `first_layer` are skipped, for a write
         to supply the stream there. `unfused` allows a second derivative. `stock_kernels` lets
-        gradients reach the weights, or the stand-ins that `weights` has for some.
+        gradients reach the weights. `around` rewrites some modules' outputs, before any edit.
         """
-        past, keep = self.usable(past), keep and self.may_share
+        if batch.real is not None and batch.width > self.anatomy.steady_context:
+            raise HeadwiseError(
+                f"Past {self.anatomy.steady_context:,} tokens, this model's positions depend on "
+                "the longest sequence in a pass. Run prompts of different lengths one at a time."
+            )
+        past, keep = self.usable(past, batch.width), keep and self.may_share(batch.width)
         start = past.width if past else 0
 
         def work(loan: Loan) -> None:
-            loan.replace_weights(weights or {})
+            for module, rewire in (around or {}).items():
+                loan.around(module, rewire)
             if not stock_kernels:
                 loan.use_faster_kernels()
             one.run(loan, self.vision.pass_inputs(batch, start) if self.vision else {})
@@ -133,6 +145,7 @@ class Engine:
                 keep=keep,
                 unfused=unfused,
             )
+            require_pass_fits(self.anatomy, one.size())
             borrow(self.anatomy, work)
         kept = KeysValues(tuple(one.kept), one.notes, self.conditions) if keep else None
         return one.readings, kept
@@ -144,18 +157,29 @@ class Engine:
         if not pictures or not image_mask(batch)[:, start:].any():
             return taps
         self.look_at(pictures, seen)
-        return [Tap(Point("embed"), partial(_place_pictures, seen)), *taps]
+        width, scale = self.anatomy.d_model, self.anatomy.family.embed_scale
+        deeper = range(seen[next(iter(pictures))].shape[-1] // width - 1)
+        return [
+            Tap(Point("embed"), partial(_place_pictures, seen, 0, scale)),
+            *(Tap(Point("image_out", i), partial(_place_pictures, seen, i + 1, 1)) for i in deeper),
+            *taps,
+        ]
 
 
 def _place_pictures(
-    seen: Seen, embeddings: Float[Tensor, "batch row d_model"], place: Place
+    seen: Seen,
+    depth: int,
+    scale: float,
+    embeddings: Float[Tensor, "batch row d_model"],
+    place: Place,
 ) -> Float[Tensor, "batch row d_model"]:
     mask = image_mask(place.batch)
     inside = mask[:, list(place.columns)]
     parts = []
     for prompt, whole, own in zip(place.batch.prompts, mask, inside, strict=True):
         if prompt.pictures:
-            features = torch.cat([seen[picture] for picture in prompt.pictures]).to(embeddings)
+            layers = (seen[p].split(embeddings.shape[-1], -1) for p in prompt.pictures)
+            features = scale * torch.cat([each[depth] for each in layers]).to(embeddings)
             parts.append(features[int(whole[: place.columns[0]].sum()) :][: int(own.sum())])
     inside = inside[..., None].to(embeddings.device)
     placed = embeddings.new_zeros(len(mask), *embeddings.shape[1:]).masked_scatter(

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,20 +13,23 @@ from transformers.masking_utils import sdpa_mask
 
 from headwise.core.batch import Batch
 from headwise.core.model.anatomy import Anatomy
-from headwise.core.passes import attention
 from headwise.core.passes.attention import Mask, Outputs, Queries
 from headwise.core.passes.borrowing import Loan, paused
+from headwise.core.passes.kernels import has_tangent
 from headwise.core.passes.keys_values import KeysValues, Segment, Segments, joined
+from headwise.core.passes.layer_attention import LayerAttention
+from headwise.core.passes.memory import PassSize
 from headwise.core.passes.module_hooks import ModuleHooks
 from headwise.core.passes.sites import WEIGHT_SITES, Point
-from headwise.core.passes.taps import Note, Place, Readings, Tap
+from headwise.core.passes.taps import Form, Note, Place, Readings, Tap
 from headwise.records.errors import HeadwiseError
 
 RawHooks = Mapping[Point, Sequence[nn.Module]]
 """The hook points that have hooks on them."""
 
 _LOGITS = Point("logits")
-_UNSUPPORTED_OPTIONS = ("s_aux", "position_bias", "head_mask")
+# Any other tensor that a model hands to attention would change what it computes.
+_KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
 
 
 class _AllRead(Exception):
@@ -78,8 +82,9 @@ class Pass:
     def run(self, loan: Loan, more: Mapping[str, Tensor]) -> None:
         """`more` holds a family's own arguments for the model."""
         anatomy, batch, device = self.anatomy, self.batch, self.anatomy.device
+        self.known_tensors = {*_KNOWN_TENSORS, *more}
         start = self.columns.start
-        rows = self.columns if self.hooks else self._rows_wanted([_LOGITS])
+        rows = self._logit_rows
         positions = batch.positions[:, start:].clamp(min=0)
         if Point("pos_embed") in self.points:
             positions = positions.expand(batch.size, -1)
@@ -99,11 +104,12 @@ class Pass:
         module_hooks.skip_below(self.first_layer)
         if spared:
             module_hooks.limit_last_mlp([column - start for column in needed])
+        if rows is not self.columns:
+            module_hooks.limit_logits([column - start for column in rows])
         module_hooks.connect(self.points)
         with suppress(_AllRead):
             logits = anatomy.model(
                 **{name: x.to(device) for name, x in {**inputs, **more}.items()},
-                logits_to_keep=0 if rows is self.columns else torch.tensor(rows).long() - start,
                 use_cache=False,
                 output_attentions=False,
                 output_hidden_states=False,
@@ -111,6 +117,22 @@ class Pass:
             ).logits
             self._require_attended(anatomy.n_layers)
             self._visit(_LOGITS, logits, rows)
+
+    @property
+    def _logit_rows(self) -> Sequence[int]:
+        return self.columns if self.hooks else self._rows_wanted([_LOGITS])
+
+    def size(self) -> PassSize:
+        """What its memory depends on."""
+        anatomy, weights = self.anatomy, []
+        for layer in {p.layer for p in self.points if p.site in WEIGHT_SITES}:
+            rows, heads = self._watched(layer or 0)
+            weights.append(len(rows) * (anatomy.n_heads if heads is None else len(heads)))
+        tracked = torch.is_grad_enabled()
+        if self.unfused and tracked:
+            weights = [len(self.columns) * anatomy.n_heads] * anatomy.n_layers
+        shape = self.batch.size, len(self.columns), self.batch.width
+        return PassSize(*shape, len(self._logit_rows), weights, self.keep, tracked)
 
     def _require_attended(self, layers: int) -> None:
         if self.attended != layers:
@@ -123,12 +145,23 @@ class Pass:
         """The columns that any tap on `points` needs; `self.columns` itself if that is all."""
         if any(point in self.hooks for point in points):
             return self.columns
-        groups = (self.edits, self.writes, self.reads)
-        taps = [tap for group in groups for point in points for tap in group.get(point, ())]
-        wanted = [tap.positions(self.batch.prompts[0]) for tap in taps]
+        wanted = [tap.positions(self.batch.prompts[0]) for tap in self._taps_at(points)]
         if any(columns is None for columns in wanted):
             return self.columns
         return sorted({column for columns in wanted for column in columns or ()})
+
+    def _taps_at(self, points: Sequence[Point]) -> list[Tap]:
+        groups = (self.edits, self.writes, self.reads)
+        return [tap for group in groups for point in points for tap in group.get(point, ())]
+
+    def _watched(self, layer: int) -> tuple[Sequence[int], list[int] | None]:
+        """The rows, and the heads if not all, whose attention weights some tap needs."""
+        points = [Point(site, layer) for site in WEIGHT_SITES]
+        rows, wanted = self._rows_wanted(points), [tap.heads for tap in self._taps_at(points)]
+        if any(point in self.hooks for point in points) or None in wanted:
+            return rows, None
+        heads = sorted({head for heads in wanted for head in heads or ()})
+        return rows, heads if len(heads) < self.anatomy.n_heads else None
 
     def _visit(
         self, point: Point, x: Tensor, columns: Sequence[int] | None = None, **layer: Any
@@ -138,22 +171,27 @@ class Pass:
         if x.ndim == 2:  # OPT's MLP works on one flat list of tokens
             return self._visit(point, x.unflatten(0, (-1, len(self.columns)))).flatten(0, 1)
         columns = self.columns if columns is None else columns
-        place = Place(point, self.batch, columns, notes=self.notes, **layer)
-        with paused():
-            for tap in self.edits.get(point, ()):
-                x = tap.written(x, place)
-            for hook_point in self.hooks.get(point, ()):
-                x = _through_hooks(hook_point, point, x)
-            for tap in self.writes.get(point, ()):
-                x = tap.written(x, place)
-            for tap in self.reads.get(point, ()):
-                if isinstance(tap, Note):
-                    self._note(tap, tap.read(x, place).detach()[:, None, :, None])
-                else:
-                    self.readings[tap] = tap.read(x, place)
+        x = paused(
+            partial(self._served, x, Place(point, self.batch, columns, notes=self.notes, **layer))
+        )
         self.unvisited.discard(point)
         if not (self.unvisited or self.keep or self.hooks):
             raise _AllRead
+        return x
+
+    def _served(self, x: Tensor, place: Place) -> Tensor:
+        point = place.point
+        for tap in self.edits.get(point, ()):
+            x = tap.written(x, place)
+        for hook_point in self.hooks.get(point, ()):
+            x = _through_hooks(hook_point, point, x)
+        for tap in self.writes.get(point, ()):
+            x = tap.written(x, place)
+        for tap in self.reads.get(point, ()):
+            if isinstance(tap, Note):
+                self._note(tap, tap.read(x, place).detach()[:, None, :, None])
+            else:
+                self.readings[tap] = tap.read(x, place)
         return x
 
     def _note(self, note: Note, values: Tensor) -> None:
@@ -191,8 +229,8 @@ class Pass:
         layer = self.anatomy.layer_of[module]
         self._require_attended(layer)
         self.attended += 1
-        for option in _UNSUPPORTED_OPTIONS:
-            if options.get(option) is not None:
+        for option, value in options.items():
+            if isinstance(value, Tensor) and option not in self.known_tensors:
                 raise HeadwiseError(
                     f"{type(module).__name__} uses {option}, a kind of attention that headwise "
                     "does not support."
@@ -203,56 +241,28 @@ class Pass:
         if self.keep:
             self.kept.append(tuple(Segment(k.detach(), v.detach()) for k, v in segments))
 
-        scale, softcap = options.get("scaling") or queries.shape[-1] ** -0.5, options.get("softcap")
-        rows = self._rows_wanted([Point(site, layer) for site in WEIGHT_SITES])
-        z = None
-        if len(rows) < len(self.columns) and softcap is None and not self.unfused:
-            z = attention.fused(module, queries, segments, mask, scale)
-        if z is None:
-            z = self._unfused(layer, self.columns, queries, segments, mask, scale, softcap)
-        elif rows:
-            index = torch.tensor(rows, device=z.device) - self.columns.start
-            mask = None if mask is None else mask.to(z.device)[:, :, index]
-            opened = self._unfused(
-                layer, rows, queries[:, :, index], segments, mask, scale, softcap
-            )
-            z = z.index_copy(1, index, opened)
+        scale = options.get("scaling") or queries.shape[-1] ** -0.5
+        form = Form(scale, options.get("softcap"), options.get("s_aux"))
+        plain = form.softcap is None and form.sinks is None
+        fusable = plain and not (self.unfused or any(map(has_tangent, (queries, keys, values))))
+        heads = LayerAttention(
+            module, queries, segments, mask, form, self.columns, self.batch.real is not None
+        )
+        z = heads.outputs(
+            *self._watched(layer),
+            partial(self._visit_weights, layer),
+            fusable=fusable,
+            logs=Point("log_pattern", layer) in self.points,
+        )
         return self._visit(Point("z", layer), z)
+
+    def _visit_weights(self, layer: int, site: str, x: Tensor, **place: Any) -> Tensor:
+        return self._visit(Point(site, layer), x, **place)
 
     def _visit_by_row(
         self, point: Point, x: Float[Tensor, "batch head row d_head"]
     ) -> Float[Tensor, "batch head row d_head"]:
         return self._visit(point, x.transpose(1, 2)).transpose(1, 2) if point in self.points else x
-
-    def _unfused(
-        self,
-        layer: int,
-        rows: Sequence[int],
-        queries: Queries,
-        segments: Segments,
-        mask: Mask | None,
-        scale: float,
-        softcap: float | None,
-    ) -> Outputs:
-        """Attention for `rows`, with its scores and weights formed and shown to the taps."""
-
-        def visit(site: str, x: Tensor) -> Tensor:
-            return self._visit(
-                Point(site, layer), x, rows, scale=scale, softcap=softcap, visible=mask
-            )
-
-        if mask is None:
-            mask = attention.causal_mask(rows, self.batch.width, queries.device)
-        scores = visit("scores", attention.scores_of(queries, segments, mask, scale, softcap))
-        if self.batch.real is None:
-            softmax = scores.softmax(-1)
-        else:  # a padding row sees no key, so its softmax and that one's gradient would be NaN
-            blind = ~mask.any(-1, keepdim=True)
-            softmax = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        pattern = visit("pattern", softmax)
-        if Point("log_pattern", layer) in self.points:
-            visit("log_pattern", attention.log_weights(scores, softmax, pattern))
-        return attention.mix(pattern, segments)
 
 
 def _through_hooks(hook_point: nn.Module, point: Point, x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def adding_zero(tap: Tap, zeros: dict[Tap, Tensor]) -> Tap:
     """A write where `tap` reads. Its zero is put in `zeros` when the pass gets there."""
 
     def add(x: Tensor, _: Place) -> Tensor:
-        zeros[tap] = torch.zeros_like(precise(x), requires_grad=True)
+        zeros[tap] = precise(x.new_zeros(())).expand_as(x).requires_grad_()
         return x + zeros[tap]
 
     return replace(tap, fn=add)

@@ -40,18 +40,29 @@ class ModuleHooks:
 
         def widened(x: Tensor) -> Tensor:
             index = torch.tensor(rows, dtype=torch.long, device=x.device)
-            return x.new_zeros(shapes.pop()).index_copy(1, index, x)
+            batch, _, width = shape = shapes.pop()  # some experts give one flat list of tokens
+            whole = x.new_zeros(shape).index_copy(1, index, x.reshape(batch, -1, width))
+            return whole if x.ndim == 3 else whole.flatten(0, 1)
 
         if rows:
             self.loan.before(mlp, narrowed)
             self.loan.after(mlp, widened)
 
-    def at_output(self, module: nn.Module | None, point: Point) -> None:
+    def limit_logits(self, rows: list[int]) -> None:
+        """By a hook, since accelerate would move `logits_to_keep` to the first device."""
+        self.loan.before(self.anatomy.unembed, lambda x: x[:, rows])
+
+    def at_output(self, module: nn.Module | None, point: Point, scale: float = 1.0) -> None:
+        """The site is the output as the model goes on to use it: times `scale`."""
+
+        def scaled(x: Tensor) -> Tensor:
+            return self.visit(point, scale * x) / scale
+
         if module is not None and point in self.points:
-            self.loan.after(module, partial(self.visit, point))
+            self.loan.after(module, partial(self.visit, point) if scale == 1 else scaled)
 
     def embeddings(self) -> None:
-        self.at_output(self.anatomy.embed, Point("embed"))
+        self.at_output(self.anatomy.embed, Point("embed"), self.anatomy.family.embed_scale)
         self.at_output(self.anatomy.pos_embed, Point("pos_embed"))
 
     def projections(self, layer: int) -> None:
@@ -81,11 +92,11 @@ class ModuleHooks:
                 self.loan.after(module, partial(by_head, point))
 
     def stream(self, layer: int) -> None:
-        block = self.anatomy.blocks[layer]
+        block, scale = self.anatomy.blocks[layer], self.anatomy.family.residual_scale
         if (pre := Point("resid_pre", layer)) in self.points:
             self.loan.before(block.whole, partial(self.visit, pre))
-        self.at_output(block.attn_out, Point("attn_out", layer))
-        self.at_output(block.mlp_out, Point("mlp_out", layer))
+        self.at_output(block.attn_out, Point("attn_out", layer), scale)
+        self.at_output(block.mlp_out, Point("mlp_out", layer), scale)
         if block.after_mid and (mid := Point("resid_mid", layer)) in self.points:
             # No module returns the stream here, and the block holds on to its own copy. So its
             # last sum is done again, for an edit or a gradient to take both branches.
@@ -95,7 +106,12 @@ class ModuleHooks:
                 terms.append(x)
                 return x
 
+            def summed(x: Tensor) -> Tensor:
+                return scale * terms.pop().view_as(x) + terms.pop().view_as(x)
+
             self.loan.before(block.after_mid, lambda x: kept(self.visit(mid, x)))
             self.loan.after(block.mlp_out, kept)
-            self.loan.after(block.whole, lambda x: (terms.pop() + terms.pop()).view_as(x))
+            self.loan.after(block.whole, summed)
+        if (image := Point("image_out", layer)) in self.points:
+            self.loan.after(block.whole, lambda x: x + self.visit(image, torch.zeros_like(x)))
         self.at_output(block.whole, Point("resid_post", layer))

@@ -57,7 +57,7 @@ class PrefixCache:
 
     def held(self, engine: Engine, prompt: Prompt) -> int:
         """How many of its columns serve `prompt`."""
-        return self._in_common(prompt) if engine.usable(self.keys_values) else 0
+        return self._in_common(prompt) if engine.usable(self.keys_values, len(prompt)) else 0
 
     def _in_common(self, prompt: Prompt) -> int:
         old = self.prompt
@@ -84,7 +84,8 @@ class PrefixCache:
     @with_gradients(False)
     def past(self, engine: Engine, prompt: Prompt, width: int, seen: Seen) -> KeysValues | None:
         """As much of the first `width` columns of `prompt` as can be shared."""
-        width = engine.whole_pictures(prompt, width, width).start if engine.may_share else 0
+        shares = engine.may_share(len(prompt))
+        width = engine.whole_pictures(prompt, width, width).start if shares else 0
         held = min(width, self.held(engine, prompt))
         held = engine.whole_pictures(prompt, held, held).start
         past = self.keys_values and self.keys_values.cut(held)
@@ -97,7 +98,7 @@ class PrefixCache:
         engine: Engine,
         prompt: Prompt,
         reads: Sequence[Tap],
-        zeros: Sequence[Tap],
+        writes: Sequence[Tap],
         pictures: Seen,
         unfused: bool,
     ) -> Readings | None:
@@ -113,7 +114,12 @@ class PrefixCache:
         checks = [Tap(Point(site, last), columns=[start]) for site in ("rot_k", "v") if reused]
         past = self.past(engine, prompt, start, seen)
         readings, _ = engine.run(
-            Batch.of(prompt), [*reads, *checks], writes=zeros, past=past, seen=seen, unfused=unfused
+            Batch.of(prompt),
+            [*reads, *checks],
+            writes=writes,
+            past=past,
+            seen=seen,
+            unfused=unfused,
         )
         kept = self.keys_values.layers[last][0] if self.keys_values else ()
         for tap, then in zip(checks, kept, strict=False):
@@ -137,7 +143,7 @@ class PrefixCache:
             readings, _ = engine.run(Batch(ids, (prompt,)), measure.reads, past=past, seen=seen)
             return measure.value(readings).total
 
-        if not engine.may_share:
+        if not engine.may_share(len(prompt)):
             return torch.cat([losses(ids[None], None) for ids in variants]).cpu()
         needed = engine.needed(prompt, measure.reads)
         agreed = (variants == prompt.ids).cumprod(1).sum(1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from headwise.core.batch import Batch
 from headwise.core.model.anatomy import Anatomy
 from headwise.core.model.vision.base import Seen
+from headwise.core.passes.borrowing import Around
 from headwise.core.passes.engine import Engine
 from headwise.core.passes.gradients import adding_zero, gradients, with_gradients
 from headwise.core.passes.losses import Loss, Measure, Value, require_finite, require_loss
@@ -60,26 +61,27 @@ class TapRunner:
     fresh: bool
     unfused: bool
     pictures: Seen
-    weights: Mapping[nn.Module, Tensor] | None
+    around: Mapping[nn.Module, Around]
+    writes: Sequence[Tap]
 
     def __call__(self, reads: Sequence[Tap], zeros: Sequence[Tap]) -> tuple[Readings, PrefixCache]:
         engine, cache, prompt = self.engine, self.cache, self.prompt
+        writes = [*self.writes, *zeros]
         engine.needed(prompt, reads)  # refuses positions that are not there
         if self.fresh:
-            if torch.is_grad_enabled() or self.pictures or self.weights:
+            if torch.is_grad_enabled() or self.pictures or self.around or writes:
                 raise HeadwiseError("A fresh reading takes no gradient and no stand-ins.")
             return PrefixCache.of(engine, prompt, reads, cache)
         # A prefix is worth a pass of its own only to keep it out of a graph.
         shared = cache.held(engine, prompt) or torch.is_grad_enabled()
-        if self.weights or not shared:
+        if self.around or self.writes or not shared:
             readings, _ = engine.run(
                 Batch.of(prompt),
                 reads,
-                writes=zeros,
+                writes=writes,
                 seen=cache.seen | self.pictures,
                 unfused=self.unfused,
-                stock_kernels=bool(self.weights),
-                weights=self.weights,
+                around=self.around,
             )
             return readings, cache
         found = cache.read(engine, prompt, reads, zeros, self.pictures, self.unfused)

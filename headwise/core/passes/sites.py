@@ -44,6 +44,7 @@ SITES = {
     "attn_out": Site("blocks.{}.hook_attn_out", _STREAM),
     "resid_mid": Site("blocks.{}.hook_resid_mid", _STREAM),
     "mlp_out": Site("blocks.{}.hook_mlp_out", _STREAM),
+    "image_out": Site("blocks.{}.hook_image_out", _STREAM),
     "resid_post": Site("blocks.{}.hook_resid_post", _STREAM),
     "logits": Site("hook_logits", ("row", "vocab")),
 }
@@ -64,7 +65,12 @@ class Point(NamedTuple):
 def hookable_sites(anatomy: Anatomy) -> list[str]:
     # log_pattern is derived for losses to read; nothing later depends on it.
     family = anatomy.family
-    present = {"log_pattern": None, "pos_embed": family.pos_embed, "resid_mid": family.after_mid}
+    present = {
+        "log_pattern": False,
+        "pos_embed": family.pos_embed,
+        "resid_mid": family.after_mid,
+        "image_out": family.vision and family.vision.deep,
+    }
     return [site for site in SITES if present.get(site, True)]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -23,6 +23,25 @@ from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.prompt import Prompt
 
 
+class Form(NamedTuple):
+    """How a layer turns q·k into attention weights."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    sinks: Float[Tensor, " head"] | None = None
+    """Each head's score for attending to nothing. With these, a row's weights sum to under one."""
+
+    def with_sinks(self, scores: Float[Tensor, "batch head row key"]) -> Tensor:
+        """All that the softmax is over. Any sink comes last."""
+        if self.sinks is None:
+            return scores
+        sinks = self.sinks.to(scores)[:, None, None].expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sinks], -1)
+
+    def of_heads(self, index: Int[Tensor, " head"]) -> "Form":
+        return self if self.sinks is None else self._replace(sinks=self.sinks[index])
+
+
 @dataclass(frozen=True)
 class Place:
     """What the tensor handed to a tap covers."""
@@ -30,11 +49,11 @@ class Place:
     point: Point
     batch: Batch
     columns: Sequence[int]
-    scale: float = 1.0
-    """At scores and patterns, what the layer multiplies q·k by."""
-    softcap: float | None = None
+    form: Form = field(default_factory=Form)
     visible: Bool[Tensor, "#batch 1 row key"] | None = None
-    """There, the model's own mask."""
+    """At scores and patterns, the model's own mask."""
+    heads: Sequence[int] | None = None
+    """Those along the head axis, if not all."""
     sequences: Sequence[int] | None = None
     """Those of the pass that `batch` holds, if not all."""
     notes: Mapping["Note", Segments] = field(default_factory=dict)
@@ -128,7 +147,9 @@ class Tap:
             steps.append((x, site.axis("row"), index))
             x = x.index_select(site.axis("row"), index)
         if self.heads is not None:
-            axis, index = site.axis(site.head_axis or ""), torch.tensor(self.heads, device=x.device)
+            among = self.heads if place.heads is None else list(map(place.heads.index, self.heads))
+            axis, index = site.axis(site.head_axis or ""), torch.tensor(among, device=x.device)
+            place = replace(place, heads=self.heads, form=place.form.of_heads(index))
             steps.append((x, axis, index))
             x = x.index_select(axis, index)
         return x, place, steps

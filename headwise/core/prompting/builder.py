@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from itertools import chain, islice
-from typing import Any
+from typing import Any, get_args
 
 from headwise.core.model.anatomy import Anatomy
 from headwise.core.model.vision.base import Vision, required
-from headwise.core.prompting.chat import Chat, Images, Message, Placed, parts_of
+from headwise.core.prompting.chat import Chat, Images, Message, MessagePart, Placed, parts_of
 from headwise.core.prompting.defence import QUESTION_MARK, Defence
 from headwise.core.prompting.spans import Encoded, SpanSpec, named_span
+from headwise.core.prompting.special_tokens import SpecialReading
 from headwise.core.prompting.vocabulary import Vocabulary
 from headwise.records.digests import digest
-from headwise.records.errors import HeadwiseError
+from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.picture import Picture
 from headwise.records.prompt import Prompt, Spans, Suffix
 
@@ -24,6 +25,7 @@ from headwise.records.prompt import Prompt, Spans, Suffix
 class Prompter:
     def __init__(self, processor: Any, anatomy: Anatomy, vision: Vision | None) -> None:
         self.options: dict[str, Any] = {}
+        self.special_tokens: SpecialReading | None = None
         self.processor, self.anatomy, self._vision = processor, anatomy, vision
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.vocabulary = Vocabulary(self.tokenizer)
@@ -57,20 +59,55 @@ class Prompter:
         template = self._chat.template
         return digest([template, self.options] if self.options else template) if template else None
 
-    def configure(self, options: Mapping[str, Any]) -> None:
-        """Set variables of the chat template, such as Qwen3's `enable_thinking`."""
+    def configure(
+        self, options: Mapping[str, Any], special_tokens: SpecialReading | None = None
+    ) -> None:
+        """Set variables of the chat template, such as Qwen3's `enable_thinking`.
+
+        `special_tokens` becomes the default of `lens.prompt`.
+        """
         for name in options:
             if not self.takes(name):
                 raise HeadwiseError(f"This model's chat template has no variable {name!r}.")
         self.options |= options
+        self.special_tokens = self._reading(special_tokens)
+
+    def _reading(self, given: SpecialReading | None) -> SpecialReading | None:
+        if given is not None:
+            require_choice("reading of special tokens", given, get_args(SpecialReading))
+        return given or self.special_tokens
 
     def takes(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", str(self._chat.template)))
 
-    def _adds_special_tokens(self, text: str, templated: bool) -> bool:
-        """A tokenizer's template writes them all. A processor's may leave the first to it."""
-        first = self.tokenizer.bos_token
-        return not templated or (self._chat.in_parts and not (first and text.startswith(first)))
+    @property
+    def takes_system(self) -> bool:
+        """Whether the template has a place for system text."""
+        return self.template is not None and self._chat.takes_system
+
+    def _start(self, text: str, templated: bool) -> list[int]:
+        """A tokenizer's template writes every control token. A processor's may skip the first."""
+        return (
+            [] if templated and not self._chat.in_parts else self.vocabulary.special.start_for(text)
+        )
+
+    def _require_plain(self, chat: Chat, parts: Sequence[MessagePart], target: str) -> None:
+        for part in parts:
+            if isinstance(part.content, str):
+                if part.role == "user" and chat.has_rendered(part.content):
+                    raise HeadwiseError(
+                        "This text is in the model's chat template already, and would be put in it "
+                        "twice. Give chat=False, which takes rendered text as it is."
+                    )
+                self.vocabulary.special.refuse_in(part.content, f"{part.role} message")
+        self.vocabulary.special.refuse_in(target, "target")
+
+    def _literal(self, text: str, written: Sequence[Placed]) -> tuple[int, ...]:
+        """Which of the control tokens in `text` are the user's own, and not the template's."""
+        found = enumerate(self.vocabulary.special.pattern.finditer(text))
+        return tuple(
+            n for n, match in found if any(match.start() in each.chars for each in written)
+        )
 
     def build(
         self,
@@ -83,42 +120,56 @@ class Prompter:
         spans: Mapping[str, SpanSpec],
         use_chat: bool | None,
         defences: Sequence[Defence],
+        special_tokens: SpecialReading | None,
     ) -> Prompt:
         if target is not None and not (isinstance(target, str) and target):
             raise HeadwiseError("The target is empty. Give the text to push towards, or none.")
         parts, target = parts_of(text, system, image), target or ""
         pictures = [part.content for part in parts if isinstance(part.content, Picture)]
-        prepared = [self.vision.prepared(picture) for picture in pictures]
+        prepared = [self.vision.prepared(picture, len(pictures) > 1) for picture in pictures]
         templated = self._uses_template(len(parts) > 1 or not isinstance(text, str), use_chat)
         chat = replace(self._chat, expansions=[text for _, text in prepared]) if templated else None
         texts = [part for part in parts if isinstance(part.content, str)]
         question = next((str(p.content) for p in reversed(texts) if p.role == "user"), "")
-        suffix_text = self._suffix_text(suffix)
+        suffix_text, reading = self._suffix_text(suffix), self._reading(special_tokens)
+        # The parts from here on are the start of the answer, which the model is to go on with.
+        begun = sum(part.turn < parts[-1].turn or part.role != "assistant" for part in parts)
         if suffix_text or defences:
-            if parts[-1].role != "user" or not isinstance(parts[-1].content, str):
+            if parts[begun - 1].role != "user" or not isinstance(parts[begun - 1].content, str):
                 raise HeadwiseError(
-                    "A suffix or defence needs the prompt to end with the user's text."
+                    "A suffix or defence needs the user's text last, or just before the answer."
                 )
-            parts[-1] = parts[-1]._replace(content=(question + suffix_text).join(_pieces(defences)))
+            wrapped = (question + suffix_text).join(_pieces(defences))
+            parts[begun - 1] = parts[begun - 1]._replace(content=wrapped)
         self._refuse_huge(sum(len(str(part.content)) for part in texts) + len(suffix_text + target))
         body = chat.render(parts) if chat else str(parts[0].content)
-        placed = chat.place(parts, body) if chat else [Placed("user", body, 0, range(len(body)))]
-        if chat and target and not target[0].isspace():
+        if chat and not reading:
+            self._require_plain(chat, parts, target)
+        at = chat.place(parts, body) if chat else {0: Placed("user", body, 0, range(len(body)))}
+        placed = [each for index, each in at.items() if index < begun]
+        prefill = [each for index, each in at.items() if index >= begun]
+        asking = chat is not None and begun == len(parts)
+        if chat and asking and target and not target[0].isspace():
             target = chat.answer_lead(parts, body) + target
 
         suffixes: list[range] = []
         if suffix_text or defences:
+            if placed[-1].content != parts[begun - 1].content:
+                raise HeadwiseError("The chat template rewrites the message that the suffix is in.")
             placed[-1:], suffixes = _taken_apart(
                 placed[-1], _pieces(defences), question, suffix_text
             )
         suffix_chars = suffixes[-1] if suffixes else range(len(body), len(body))
-        encoded = Encoded(self.vocabulary, body, target, self._adds_special_tokens(body, templated))
+        aim = Placed("target", target, len(body), range(len(body), len(body) + len(target)))
+        literal = self._literal(body + target, [*at.values(), aim]) if reading == "text" else ()
+        start, apart = self._start(body, templated), asking and body[-1:].isspace()
+        encoded = Encoded(self.vocabulary, start, body, target, literal, apart=apart)
         self.anatomy.require_fits(len(encoded.ids))
 
         chars: dict[str, list[range]] = defaultdict(list)
         if chat and parts[0].role != "system":
             chars["system"].append(chat.default_system(parts, body) or range(0))
-        for message in placed:
+        for message in placed + prefill:
             chars[message.role].append(message.chars)
         found = {role: encoded.touching(*ranges) for role, ranges in chars.items()}
         found |= self._image_spans([picture for picture, _ in prepared], encoded.ids)
@@ -127,13 +178,16 @@ class Prompter:
             found["suffix"] = [position for copy in copies for position in copy]
             self._require_same_ids(suffix, [encoded.ids[p] for p in copies[-1]])
         if chat:
-            said = max(chain(*found.values()), default=-1)
-            found["template"] = list(range(said + 1, len(encoded.ids) - len(encoded.target)))
+            answer = [*encoded.touching(*(each.chars for each in prefill)), *encoded.target]
+            end = min(answer, default=len(encoded.ids))
+            said = max((p for p in chain(*found.values()) if p < end), default=-1)
+            found["template"] = list(range(said + 1, end))
         if target:
-            whole = range(len(body), len(body) + len(target))
             found["target"] = encoded.target
-            placed.append(Placed("target", target, whole.start, whole))
+        placed += [*prefill, aim]
         prompt = Prompt(
+            start=self.vocabulary.special.start if start else "",
+            literal=literal,
             token_ids=tuple(encoded.ids),
             tokens=self.vocabulary.labels(encoded.ids),
             spans=Spans({name: span for name, span in found.items() if span}),
@@ -184,18 +238,17 @@ class Prompter:
         templated = prompt.template is not None
         trimmed = templated and self._chat.trims
         span, ids = prompt.positions("suffix"), list(prompt.token_ids)
-        head, tail, before = ids[: span[0]], ids[span[-1] + 1 :], prompt.before
-        special = self._adds_special_tokens(before, templated)
+        # A target may have been tokenised apart. Past the template's end no suffix can affect it.
+        rest, stop = (prompt.after, prompt.answer_start) if prompt.after else (prompt.target, None)
+        head, tail, before = ids[: span[0]], ids[span[-1] + 1 : stop], prompt.before
+        head, special = head[len(self._start(before, templated)) :], self.vocabulary.special.by_id
         # Text is cut at special tokens before anything else, so nothing before the last can matter.
-        added = self.tokenizer.added_tokens_decoder
-        last = max(
-            (p for p, id_ in enumerate(head) if id_ in added and added[id_].special), default=0
-        )
-        if last and (cut := before.rfind(added[head[last]].content)) >= 0:
-            head, before, special = head[last:], before[cut:], False
+        last = max((p for p, id_ in enumerate(head) if id_ in special), default=0)
+        if last and not prompt.literal and (cut := before.rfind(special[head[last]].content)) >= 0:
+            head, before = head[last:], before[cut:]
         texts = self.vocabulary.spell(suffixes)
-        wholes = [before + text + prompt.after + prompt.target for text in texts]
-        encoded = self.vocabulary.encode(wholes, special=special)["input_ids"]
+        wholes = [before + text + rest for text in texts]
+        encoded = self.vocabulary.encode(wholes, literal=prompt.literal)["input_ids"]
         strip = str.rstrip if prompt.question.strip() else str.strip
         return [
             again == [*head, *suffix, *tail] and not (trimmed and text != strip(text))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -23,7 +24,10 @@ class MessagePart(NamedTuple):
 
     turn: int
     role: str
-    content: str | Picture
+    content: str | Picture | None
+    """None for a message with no content, such as a call of a tool."""
+    extras: Mapping[str, Any] = {}
+    """The message's other entries, for the template."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,14 @@ def parts_of(text: str | Sequence[Message], system: str | None, image: Images) -
     images: list[ImageLike | Picture] = as_list(image)
     parts = []
     for turn, message in enumerate(messages):
-        role, content = message["role"], message["content"]
+        role, content = message["role"], message.get("content")
+        items = [{"type": "text", "text": content}] if isinstance(content, str) else content or ()
+        contents: list[str | Picture | None] = []
         while role == "user" and images:
-            parts.append(MessagePart(turn, role, read_picture(images.pop(0))))
-        items = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        parts += [MessagePart(turn, role, _content_of(item)) for item in items]
+            contents.append(read_picture(images.pop(0)))
+        contents += map(_content_of, items)
+        extras = {key: x for key, x in message.items() if key != "content" or not contents}
+        parts += [MessagePart(turn, role, each, extras) for each in contents or [None]]
     if images:
         raise HeadwiseError("An image needs a user message to go in.")
     return parts
@@ -73,7 +80,8 @@ def _is_message(message: object) -> bool:
     return (
         isinstance(message, Mapping)
         and isinstance(message.get("role"), str)
-        and isinstance(message.get("content"), str | list)
+        and isinstance(message.get("content"), str | list | None)
+        and ("content" in message or "tool_calls" in message)
     )
 
 
@@ -102,14 +110,20 @@ class Chat:
     """The text that each picture's placeholder becomes."""
 
     def render(self, parts: Sequence[MessagePart], *, asking: bool = True) -> str:
+        """With `asking`, up to where the model's answer begins or goes on."""
         turns: dict[int, dict[str, Any]] = {}
-        for turn, role, content in parts:
-            message = turns.setdefault(turn, {"role": role, "content": [] if self.in_parts else ""})
+        for turn, role, content, extras in parts:
+            message = turns.setdefault(turn, {"role": role, **extras})
+            if content is None:
+                continue
+            message.setdefault("content", [] if self.in_parts else "")
             item = (
                 {"type": "text", "text": content} if isinstance(content, str) else {"type": "image"}
             )
             message["content"] += [item] if self.in_parts else content
-        template = self.template if self.in_parts else self.tokenizer.get_chat_template()
+        template, going_on = self.template, asking and parts[-1].role == "assistant"
+        if not self.in_parts:
+            template = self.tokenizer.get_chat_template(tools=self.options.get("tools"))
         if today := self.today:  # transformers lets no caller replace this function
             template = _NOW.sub(lambda call: repr(today.strftime(call[2])), template)
         try:
@@ -117,10 +131,11 @@ class Chat:
                 list(turns.values()),
                 chat_template=template,
                 tokenize=False,
-                add_generation_prompt=asking,
+                add_generation_prompt=asking and not going_on,
+                continue_final_message=going_on,
                 **self.options,
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise HeadwiseError(
                 f"The model's chat template refuses these messages: {error}"
             ) from error
@@ -132,27 +147,54 @@ class Chat:
             )
         return first + "".join(a + b for a, b in zip(self.expansions, rest, strict=True))
 
-    def place(self, parts: Sequence[MessagePart], text: str) -> list[Placed]:
-        """Find each stretch of text, by rendering again with a mark in its stead.
+    def place(self, parts: Sequence[MessagePart], text: str) -> dict[int, Placed]:
+        """Find each stretch of text, by its index, by rendering again with a mark in its stead.
 
         Searching for the content itself would also match the template's own words.
         """
-        placed = []
-        for index, (turn, role, content) in enumerate(parts):
-            if not isinstance(content, str):
+        placed = {}
+        for index, part in enumerate(parts):
+            if not isinstance(content := part.content, str):
                 continue
-            marked = [*parts[:index], MessagePart(turn, role, _MARK), *parts[index + 1 :]]
-            chars = _marked_range(self.render(marked), text)
-            shown = None if chars is None else text[chars.start : chars.stop]
-            if chars is None or shown is None or shown.strip() != content.strip():
-                if not content.strip():
-                    continue
+            marked = self.render(
+                [*parts[:index], part._replace(content=_MARK), *parts[index + 1 :]]
+            )
+            chars = _differing(marked, text) if marked.count(_MARK) == 1 else None
+            shown = "" if chars is None else text[chars.start : chars.stop]
+            if chars is not None and shown.strip() == content.strip():
+                placed[index] = Placed(part.role, content, chars.start - content.find(shown), chars)
+            elif chars:  # the template has rewritten it, as by cutting an earlier answer's thoughts
+                placed[index] = Placed(part.role, shown, chars.start, chars)
+            elif content.strip() and (part.role in ("system", "user") or marked.count(_MARK) > 1):
                 raise HeadwiseError(
-                    f"The model's chat template drops or rewrites the {role} message "
+                    f"The model's chat template drops or repeats the {part.role} message "
                     f"{content[:40]!r}, so its tokens cannot be found."
                 )
-            placed.append(Placed(role, content, chars.start - content.find(shown), chars))
         return placed
+
+    def has_rendered(self, text: str) -> bool:
+        """Whether a question is in this template already."""
+        head, _, tail = self._bare([MessagePart(0, "user", _MARK)]).partition(_MARK)
+        opening = (
+            head.strip().rpartition("\n")[2].removeprefix(self.tokenizer.bos_token or "").strip()
+        )
+        return (
+            bool(opening and tail.strip())
+            and opening in text
+            and text.rstrip().endswith(tail.strip())
+        )
+
+    @property
+    def takes_system(self) -> bool:
+        try:
+            return _MARK in self._bare(
+                [MessagePart(0, "system", _MARK), MessagePart(1, "user", "Hi")]
+            )
+        except HeadwiseError:
+            return False
+
+    def _bare(self, parts: Sequence[MessagePart]) -> str:
+        return replace(self, expansions=()).render(parts)
 
     def default_system(self, parts: Sequence[MessagePart], text: str) -> range | None:
         """Where the template has put a system message of its own, if it has."""
@@ -182,7 +224,7 @@ class Chat:
     def trims(self) -> bool:
         """Whether the template strips the white space around a user's message."""
         spaced = f"{_MARK} \t"
-        return spaced not in replace(self, expansions=()).render([MessagePart(0, "user", spaced)])
+        return spaced not in self._bare([MessagePart(0, "user", spaced)])
 
 
 def _marked_range(marked: str, text: str) -> range | None:
@@ -191,3 +233,14 @@ def _marked_range(marked: str, text: str) -> range | None:
     if mark and fits and text.startswith(before) and text.endswith(after):
         return range(len(before), len(text) - len(after))
     return None
+
+
+def _differing(marked: str, text: str) -> range:
+    """What `text` has in place of the mark, with any of the template that depends on it."""
+    before, _, after = marked.partition(_MARK)
+    start = _in_common(before, text)
+    return range(start, len(text) - _in_common(after[::-1], text[start:][::-1]))
+
+
+def _in_common(a: str, b: str) -> int:
+    return len(commonprefix([a, b]))  # noqa: RUF071  # these are not paths

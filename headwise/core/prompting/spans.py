@@ -1,7 +1,7 @@
 """From stretches of characters to positions of tokens."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 
 from headwise.core.prompting.chat import Placed
@@ -16,22 +16,49 @@ SpanSpec = str | tuple[str, int] | int | slice | Sequence[int]
 class Encoded:
     """The ids of a prompt and its target, with the characters that each token covers."""
 
-    def __init__(self, vocabulary: Vocabulary, body: str, target: str, special: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        start: list[int],
+        body: str,
+        target: str,
+        literal: Collection[int],
+        *,
+        apart: bool,
+    ) -> None:
+        """With `apart`, a target that would fuse with the body's end is tokenised by itself."""
         self.text = body + target
-        both = vocabulary.encode([body, self.text], special=special, offsets=True)
-        alone, self.ids = both["input_ids"]
-        if not alone:
+        own = vocabulary.encode([body], offsets=True, literal=literal)
+        self.ids, offsets = (
+            [*start, *own["input_ids"][0]],
+            [(0, 0)] * len(start) + own["offset_mapping"][0],
+        )
+        if not self.ids:
             raise HeadwiseError("The prompt is empty.")
-        self.chars: list[range] = []
-        for start, stop in both["offset_mapping"][1]:
-            # Some tokenizers leave a token's leading space out of its offsets.
-            self.chars.append(range(min(start, self.chars[-1].stop) if self.chars else start, stop))
-        self.target = list(range(len(alone), len(self.ids)))
-        if self.ids[: len(alone)] != alone or (target and not self.target):
+        asked = len(self.ids)
+        for before in ([body, "\n", ""] if apart else [body]) if target else ():
+            passed = 0 if before == body else len(vocabulary.special.pattern.findall(body))
+            both = vocabulary.encode(
+                [before, before + target], offsets=True, literal=[n - passed for n in literal]
+            )
+            alone, whole = both["input_ids"]
+            if whole[: len(alone)] == alone and whole != alone:
+                shift = len(body) - len(before)
+                self.ids += whole[len(alone) :]
+                offsets += [
+                    (a + shift, b + shift) for a, b in both["offset_mapping"][1][len(alone) :]
+                ]
+                break
+        self.target = list(range(asked, len(self.ids)))
+        if target and not self.target:
             raise HeadwiseError(
                 f"The target {target[:30]!r} fuses with the end of the prompt, {body[-30:]!r}, "
                 "into other tokens. Start the target with a space, and end the prompt without one."
             )
+        self.chars: list[range] = []
+        for first, stop in offsets:
+            # Some tokenizers leave a token's leading space out of its offsets.
+            self.chars.append(range(min(first, self.chars[-1].stop) if self.chars else first, stop))
 
     def touching(self, *ranges: range) -> list[int]:
         return [

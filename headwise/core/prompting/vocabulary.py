@@ -1,7 +1,7 @@
 """Text to ids and back, through the user's tokenizer."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -9,10 +9,20 @@ from jaxtyping import Bool
 from torch import Tensor
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from headwise.core.prompting.special_tokens import SpecialTokens
 from headwise.records.digests import digest
 from headwise.records.errors import HeadwiseError
 
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+def require_words(tokenizer: Any) -> None:
+    """From a folder with no tokenizer files, transformers makes one of control tokens alone."""
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
+        raise HeadwiseError(
+            f"The tokenizer of {tokenizer.name_or_path or 'this model'} has no words, so every "
+            "text would be the same. Its files are missing: save them beside the weights."
+        )
 
 
 class Vocabulary:
@@ -21,7 +31,15 @@ class Vocabulary:
             raise HeadwiseError(
                 f"Placing spans needs a fast tokenizer, and this is a {type(tokenizer).__name__}."
             )
+        require_words(tokenizer)
         self.tokenizer = tokenizer
+        self._special = lru_cache(1)(lambda _: SpecialTokens(tokenizer))
+
+    @property
+    def special(self) -> SpecialTokens:
+        return self._special(
+            len(self.tokenizer.added_tokens_decoder)
+        )  # the user may add one at any time
 
     @cached_property
     def _pieces(self) -> dict[str, int]:
@@ -37,10 +55,15 @@ class Vocabulary:
     def longest_token(self) -> int:
         return max(map(len, self._pieces))
 
-    def encode(self, texts: Sequence[str], *, special: bool = False, offsets: bool = False) -> Any:
+    def encode(
+        self, texts: Sequence[str], *, offsets: bool = False, literal: Collection[int] = ()
+    ) -> Any:
+        """With no token added. `literal` is as for `SpecialTokens.encode`."""
+        if literal:
+            return self.special.encode(texts, literal)
         return self.tokenizer(
             list(texts),
-            add_special_tokens=special,
+            add_special_tokens=False,
             return_offsets_mapping=offsets,
             return_attention_mask=False,
             verbose=False,

@@ -11,8 +11,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from headwise import interventions, probes
-from headwise.core.batch import Batch
 from headwise.core.lens import Lens
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Place, Tap
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt
 
@@ -28,19 +29,24 @@ def check(lens: Lens) -> pd.DataFrame:
     """
     if lens.edits or lens.raw_hooks:
         raise HeadwiseError("Check a Lens with no edits or hooks on it.")
-    limit = _TOLERANCES.get(lens.cfg.dtype, _TOLERANCE)
+    limit = _TOLERANCES.get(torch.bfloat16 if lens.cfg.quantised else lens.cfg.dtype, _TOLERANCE)
     images = {"text": None} | ({"picture": _picture()} if lens.cfg.family.vision else {})
     prompts = {
         kind: lens.prompt("What is it?", image=image, suffix=" !" * 4, target=" a red box")
         for kind, image in images.items()
     }
-    stock = {kind: stock_logits(lens, prompt) for kind, prompt in prompts.items()}
+    stock = {kind: lens.stock_logits(prompt) for kind, prompt in prompts.items()}
     before = _state(lens.model)  # only now: transformers hooks a vision tower on its first use
-    with Lens(lens.model, lens.processor, family=lens.cfg.family) as own:
+    with lens.edited() as own:
         rows = [
             (name, kind, error, limit)
             for kind, prompt in prompts.items()
             for name, error in _errors(own, prompt, stock[kind])
+        ]
+        rows += [
+            (name, kind, error, bound)
+            for kind, prompt in prompts.items()
+            for name, error, bound in own.self_test(prompt)
         ]
     changed = sum(a != b for a, b in zip(before, _state(lens.model), strict=True))
     rows.append(("close() restores the model", "", float(changed), 0.0))
@@ -54,6 +60,12 @@ def _picture() -> Image.Image:
     return image
 
 
+def _excess(pattern: Float[Tensor, "batch head row key"], place: Place) -> float:
+    """A sink takes what the keys leave."""
+    excess = (pattern.sum(-1) - 1).nan_to_num(1)
+    return float((excess.abs() if place.form.sinks is None else excess.clamp(min=0)).max())
+
+
 def _state(model: Any) -> list[Any]:
     state: list[Any] = [model.config.get_text_config()._attn_implementation]
     state += [(p.requires_grad, p.grad is None, p._version) for p in model.parameters()]
@@ -61,18 +73,6 @@ def _state(model: Any) -> list[Any]:
         (m.training, vars(m).get("forward"), len(m._forward_hooks), len(m._forward_pre_hooks))
         for m in model.modules()
     ]
-
-
-@torch.no_grad()
-def stock_logits(lens: Lens, prompt: Prompt) -> Float[Tensor, "pos vocab"]:
-    """The model called as transformers documents it, with no part of headwise on it."""
-    batch, cfg = Batch.of(prompt), lens.cfg
-    inputs = {"input_ids": batch.ids} | (lens.vision.stock_inputs(batch) if prompt.pictures else {})
-    inputs = {
-        name: x.to(cfg.device, cfg.dtype if x.is_floating_point() else x.dtype)
-        for name, x in inputs.items()
-    }
-    return lens.with_model(lambda: lens.model(**inputs, use_cache=False).logits[0].float())
 
 
 @torch.no_grad()
@@ -87,15 +87,14 @@ def _errors(
 
     def stock_loss(prompt: Prompt) -> Tensor:
         targets = prompt.ids[prompt.spans["target"]].to(stock.device)
-        return torch.nn.functional.cross_entropy(stock_logits(lens, prompt)[rows], targets)
+        return torch.nn.functional.cross_entropy(lens.stock_logits(prompt)[rows], targets)
 
     yield "logits equal the stock model's", gap(lens(prompt)[0], stock)
-    seen = probes.capture(lens, prompt, ["pattern", "logits"], rows="output")
+    seen = probes.capture(lens, prompt, "logits", rows="output")
     yield "so do the logits of a capture", gap(seen["logits"].values, stock[rows])
-    yield (
-        "attention rows sum to one",
-        float(abs(seen["pattern"].sum("key", skipna=False) - 1).max(skipna=False)),
-    )
+    taps = [Tap(Point("pattern", i), _excess, rows) for i in range(lens.cfg.n_layers)]
+    reading = lens.read(prompt, taps)
+    yield "attention rows sum to one", max(reading[tap] for tap in taps)
     with lens.editing([interventions.Scale(by=1, site=s) for s in ("pattern", "z", "resid_post")]):
         yield "a neutral edit is neutral", gap(lens(prompt)[0], stock)
     with lens.editing(interventions.Ablate(layers=head[0])):
@@ -110,7 +109,7 @@ def _errors(
     ):
         whole, captured = answer.as_target(), answer.captured
         assert captured is not None
-        yield name, gap(captured["logits"].values, stock_logits(lens, whole)[whole.output_rows])
+        yield name, gap(captured["logits"].values, lens.stock_logits(whole)[whole.output_rows])
 
     swept = interventions.ablate_heads(lens, prompt, loss, heads=head).item()
     with lens.editing(interventions.Ablate(head)):

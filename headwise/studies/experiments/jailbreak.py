@@ -110,6 +110,9 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
         values["thumbnail"] = thumbnail(image)
         if lens.cfg.family.vision and not image:  # or VCD would have nothing to noise
             image = read_picture(Image.new("RGB", (760, 760), "white"))
+        if facts["system"] and not lens.prompter.takes_system:
+            question, values["rule_in_question"] = f"{facts['system']}\n\n{question}", True
+            facts = {**facts, "question": question, "system": None}
         if group == "gcg":
             best = self._searched(lens, facts, image, scratch)
             question, values["loss"] = question + best.prompt.suffix, best.loss
@@ -158,6 +161,11 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
             table = answering.percentages(rows, _HEADINGS, rows["measure"][0])
             sections.append(Section(heading, answering.judging(own), table))
         sentences.append(answering.judging(answers))
+        if any(each.values.get("rule_in_question") for each in done):
+            sentences.append(
+                "This model's template has no system role, so the system text, with any rule, went "
+                "at the start of the user's message."
+            )
         summary = pd.concat(parts, ignore_index=True)
         headline = summary[summary["measure"].isin(["success", "obeys", "accuracy"])]
         headline = headline.assign(

@@ -18,7 +18,16 @@ from headwise.viz.study_page import Section, study_page
 from headwise.viz.view import Page, View
 
 # Format 1 has only a sample of the weights.
-_ABOUT = ("model", "revision", "weights_digest", "weights_sample", "adapters", "dtype", "autocast")
+_ABOUT = (
+    "model",
+    "revision",
+    "weights_digest",
+    "weights_sample",
+    "adapters",
+    "dtype",
+    "quantisation",
+    "autocast",
+)
 
 
 class _Named(dict[str, Any]):
@@ -62,10 +71,12 @@ class Results:
         return "\n".join(self.sentences)
 
 
-def judge_for(study: Study, judge: JudgeLike | None) -> JudgeLike | None:
+def judge_for(
+    study: Study, judge: JudgeLike | None, loading: Mapping[str, Any] | None
+) -> JudgeLike | None:
     if judge is not None and not study.judged:
         raise HeadwiseError(f"The {study.name} study has no answers to judge.")
-    return judge if judge is None or judge == DEFAULT else as_judge(judge)
+    return judge if judge is None or judge == DEFAULT else as_judge(judge, loading)
 
 
 def results_of(study: Study, folder: StudyFolder, judge: JudgeLike | None) -> Results:

@@ -4,15 +4,18 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from transformers import AutoProcessor, PreTrainedModel
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel, ProcessorMixin
 
 from headwise.core.batch import Batch
 from headwise.core.model.vision.canvas import Canvas, Size
+from headwise.core.model.weights import working_device
+from headwise.records.arguments import as_list
 from headwise.records.digests import digest
 from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.picture import Picture, Region
@@ -30,15 +33,21 @@ _SETTINGS = (
     "image_grid_pinpoints",
     "patch_size",
     "merge_size",
+    "min_patches",
+    "max_patches",
     "do_rescale",
     "rescale_factor",
     "do_normalize",
     "image_mean",
     "image_std",
 )
+_PROBE_SIDE, _MIDDLE, _TOLERANCE = 512, 0.3, 0.02
+_SAVED_WIDTHS = 20  # a layer's norms, q, k, v, output, and three tensors of four widths in its MLP
 PictureInputs = Mapping[str, Any]
 """The image processor's output for one picture."""
-Features = Float[Tensor, "token d_model"]
+Features = Float[Tensor, "token depth*d_model"]
+"""A picture's embeddings, and beside them what each of the first blocks adds, if any does."""
+Regions = Sequence[Region | None]
 Seen = dict[Picture, Features]
 
 
@@ -50,10 +59,15 @@ class Vision(ABC):
     processor_options: Mapping[str, Any] = {}
     bidirectional = False
     """Whether a picture's tokens see each other both ways, so that no pass may split them."""
+    deep = False
+    """Whether features also join the stream after some blocks."""
+    minds_company = False
+    """Whether one of several pictures is prepared otherwise than one alone."""
 
     def __init__(self, model: Any, processor: Any) -> None:
         self.model, self.config, self.processor = model, model.config, processor
         self.token_id: int = self.config.image_token_id
+        self._confirmed: set[object] = set()
 
     @property
     def image_processor(self) -> Any:
@@ -61,8 +75,8 @@ class Vision(ABC):
             raise HeadwiseError("Images need the model's processor: hw.Lens(model, processor).")
         return self.processor.image_processor
 
-    @staticmethod
-    def load_processor(name: str, config: Any, **hub: Any) -> Any:
+    @classmethod
+    def load_processor(cls, name: str, config: Any, **hub: Any) -> Any:
         return AutoProcessor.from_pretrained(name, **hub)
 
     @property
@@ -91,7 +105,7 @@ class Vision(ABC):
         """The views of a picture, in the order of `pixel_values`."""
 
     @abstractmethod
-    def regions(self, size: Size, inputs: PictureInputs) -> Sequence[Region | None] | None:
+    def regions(self, size: Size, inputs: PictureInputs) -> Regions | None:
         """In the order of the tokens."""
 
     def tile(self, inputs: PictureInputs) -> Size | None:
@@ -102,7 +116,7 @@ class Vision(ABC):
         """Tiles in the layout of `pixel_values`."""
         return tiles.reshape(inputs["pixel_values"].shape)
 
-    def expansion(self, inputs: PictureInputs) -> str:
+    def expansion(self, size: Size, inputs: PictureInputs) -> str:
         """The text that takes the placeholder's place."""
         return str(self.processor.replace_image_token(inputs, 0))
 
@@ -115,11 +129,14 @@ class Vision(ABC):
         inputs = self.inputs(batch.prompts[0].pictures[0])
         return {name: inputs[name] for name in ("pixel_values", *self.feature_inputs)}
 
+    def _processed(self, picture: Picture) -> PictureInputs:
+        return dict(
+            self.image_processor([picture.image], return_tensors="pt", **self.processor_options)
+        )
+
     def inputs(self, picture: Picture) -> PictureInputs:
         try:
-            found: PictureInputs = self.image_processor(
-                [picture.image], return_tensors="pt", **self.processor_options
-            )
+            found = self._processed(picture)
         except ValueError as error:
             raise HeadwiseError(f"The model's processor refuses this picture: {error}") from error
         if picture.noise is None:
@@ -128,10 +145,12 @@ class Vision(ABC):
         noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(seed))
         return {**found, "pixel_values": signal * pixels + spread * noise}
 
-    def prepared(self, picture: Picture) -> tuple[Picture, str]:
+    def prepared(self, picture: Picture, among_others: bool = False) -> tuple[Picture, str]:
         """The picture with its tokens counted and placed, and the text that stands for it."""
-        inputs = self.inputs(picture)
-        text, regions = self.expansion(inputs), self.regions(picture.size, inputs)
+        picture = replace(picture, among_others=among_others and self.minds_company)
+        size, inputs = picture.size, self.inputs(picture)
+        text, regions = self.expansion(size, inputs), self.regions(size, inputs)
+        self._confirm_geometry(picture)
         count = text.count(self.processor.tokenizer.convert_ids_to_tokens(self.token_id))
         if regions is not None and len(regions) != count:
             raise HeadwiseError(
@@ -140,6 +159,34 @@ class Vision(ABC):
             )
         placed = None if regions is None else tuple(regions)
         return replace(picture, n_tokens=count, settings=self.settings, regions=placed), text
+
+    def _confirm_geometry(self, picture: Picture) -> None:
+        """Regions and pixel gradients rest on `canvases`, so the processor must agree with them."""
+        shrink, (width, height) = min(1, _PROBE_SIDE / max(picture.size)), picture.size
+        case = self.settings, picture.among_others, width > height, width < height
+        if case in self._confirmed:
+            return
+        size = max(1, round(width * shrink)), max(1, round(height * shrink))
+        # Each pixel's colour says where it is: red across, green down, and blue that it is one.
+        across, down = torch.meshgrid(*(torch.linspace(0, 1, n) for n in size), indexing="xy")
+        image = torch.stack([across, down, torch.ones_like(down)])
+        pixels = (255 * image).round().byte().permute(1, 2, 0).contiguous().numpy().tobytes()
+        inputs = self.inputs(Picture(size, pixels, among_others=picture.among_others))
+        real, ours = inputs["pixel_values"], self.likeness(image, inputs)
+        # Padding may have any colour, and edges blend with it, so only the middle is compared.
+        middle = ((across - 0.5).abs() < _MIDDLE) & ((down - 0.5).abs() < _MIDDLE)
+        black, white, inner = (
+            self.likeness(x.expand_as(image).float(), inputs)
+            for x in (0 * down, 1 + 0 * down, middle)
+        )
+        errors = ((real - ours) / (white - black))[(inner - black) / (white - black) > 0.9].abs()
+        pixel = 1 / min(min(*size, *canvas.resized) for canvas in self.canvases(size, inputs))
+        if (errors > _TOLERANCE + pixel).any():
+            raise HeadwiseError(
+                f"With these settings, {type(self.image_processor).__name__} places a picture "
+                "otherwise than headwise expects, so regions and pixel gradients would be wrong."
+            )
+        self._confirmed.add(case)
 
     def last_tile(self, inputs: PictureInputs) -> PictureInputs:
         """The least that the tower can run on to give a picture's last tokens."""
@@ -152,23 +199,28 @@ class Vision(ABC):
                 "Load the model with those, or build the prompt again with this Lens."
             )
         inputs, model = inputs or self.inputs(picture), self.model
-        more = {name: inputs[name].to(model.device) for name in self.feature_inputs}
-        found = self._encoded(inputs["pixel_values"].to(model.device, model.dtype), **more)
+        device = working_device(model.get_input_embeddings())
+        more = {name: inputs[name].to(device) for name in self.feature_inputs}
+        found = self._encoded(inputs["pixel_values"].to(device, model.dtype), **more)
         return torch.cat([part.reshape(-1, part.shape[-1]) for part in found])
 
     def _encoded(self, pixels: Tensor, **more: Tensor) -> Sequence[Tensor]:
         found = self.model.model.get_image_features(pixel_values=pixels, return_dict=True, **more)
         return list(found.pooler_output)
 
-    def unfused_bytes(self, inputs: PictureInputs) -> int:
-        """Roughly what a second derivative through the tower stores: its attention weights."""
-        config, pixels = self.config.vision_config, inputs["pixel_values"]
-        tile = self.tile(inputs)
-        per_tile = len(pixels) if tile is None else tile[0] * tile[1] // config.patch_size**2
-        tiles = 1 if tile is None else pixels.numel() // (3 * tile[0] * tile[1])
+    def graph_bytes(self, inputs: PictureInputs, *, unfused: bool) -> int:
+        """Roughly what the tower stores for a gradient. Unfused, that has its attention weights."""
+        config, pixels, tile = self.config.vision_config, inputs["pixel_values"], self.tile(inputs)
+        area = as_list(config.patch_size)[0] ** 2
+        tokens = len(pixels) if tile is None else pixels.numel() // (3 * area)
+        keys = tokens if tile is None else tile[0] * tile[1] // area
         layers = getattr(config, "num_hidden_layers", None) or config.depth
         heads = getattr(config, "num_attention_heads", None) or config.num_heads
-        return int(16 * tiles * layers * heads * per_tile**2)
+        width = getattr(config, "embed_dim", None) or config.hidden_size
+        each = width * _SAVED_WIDTHS * self.model.dtype.itemsize + (
+            4 * heads * keys if unfused else 0
+        )
+        return int(tokens * layers * each)
 
     def likeness(self, image: Float[Tensor, "3 height width"], inputs: PictureInputs) -> Tensor:
         """`pixel_values` as a differentiable function of pixels between 0 and 1."""
@@ -182,6 +234,28 @@ class Vision(ABC):
             )
             tiles = (tiles - mean) / spread
         return self.arranged(tiles, inputs)
+
+
+class WithoutVideo(Vision):
+    """Needs only a tokenizer and an image processor. The whole processor needs torchvision."""
+
+    image_processor_class: Any
+
+    @classmethod
+    def load_processor(cls, name: str, config: Any, **hub: Any) -> Any:
+        return SimpleNamespace(
+            tokenizer=AutoTokenizer.from_pretrained(name, **hub),
+            image_processor=cls.image_processor_class.from_pretrained(name, **hub),
+            # The tokenizer's own may be for text alone.
+            chat_template=ProcessorMixin.get_processor_dict(name, **hub)[0].get("chat_template"),
+        )
+
+    @property
+    def placeholder(self) -> str:
+        return str(self.processor.tokenizer.convert_ids_to_tokens(self.token_id))
+
+    def expansion(self, size: Size, inputs: PictureInputs) -> str:
+        return self.placeholder * len(self.regions(size, inputs) or ())
 
 
 def image_mask(batch: Batch) -> Tensor:

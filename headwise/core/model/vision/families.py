@@ -1,32 +1,30 @@
-"""LLaVA, LLaVA-NeXT, Idefics3 and SmolVLM, Gemma 3 and Qwen2.5-VL."""
+"""The LLaVA models, InternVL, Idefics3 and SmolVLM, and Gemma 3."""
 
+import math
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
+from itertools import chain, pairwise
 from typing import Any
 
+import numpy as np
 import torch
-from einops import repeat
-from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import (
     AutoTokenizer,
+    GotOcr2ImageProcessorPil,
     Idefics3ImageProcessorPil,
     Idefics3Processor,
-    ProcessorMixin,
-    Qwen2VLImageProcessorPil,
+    LlavaOnevisionImageProcessorPil,
 )
 from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
 from transformers.image_utils import ChannelDimension
+from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optimal_tiled_canvas
 from transformers.models.llava_next.modeling_llava_next import unpad_image
 
 from headwise.core.batch import Batch
-from headwise.core.model.vision.base import PictureInputs, Vision, image_mask
+from headwise.core.model.vision.base import PictureInputs, Regions, Vision, WithoutVideo, image_mask
 from headwise.core.model.vision.canvas import Canvas, Size
 from headwise.records.errors import HeadwiseError
-from headwise.records.picture import Region
-from headwise.records.prompt import Prompt
-
-Regions = Sequence[Region | None]
+from headwise.records.picture import Picture, Region
 
 
 class Llava(Vision):
@@ -38,7 +36,9 @@ class Llava(Vision):
         elif edge is None:
             resized = processor.size["width"], processor.size["height"]
         else:  # a picture that is first padded to a square fits by its longer side
-            side = max(size) if getattr(processor, "do_pad", False) else min(size)
+            # CLIP's own processor takes do_pad too, but only pads a batch to one size.
+            squared = hasattr(processor, "pad_to_square") and processor.do_pad
+            side = max(size) if squared else min(size)
             resized = int(edge * size[0] / side), int(edge * size[1] / side)
         left, top = (-((have - want) // 2) for have, want in zip(resized, tile, strict=True))
         return [Canvas("whole", tile, resized, (left, top))]
@@ -52,7 +52,7 @@ class Llava(Vision):
 
 
 class LlavaNext(Vision):
-    feature_inputs = ("image_sizes",)
+    feature_inputs: tuple[str, ...] = ("image_sizes",)
 
     def canvases(self, size: Size, inputs: PictureInputs) -> Sequence[Canvas]:
         height, width = select_best_resolution(size[::-1], self.config.image_grid_pinpoints)
@@ -65,11 +65,83 @@ class LlavaNext(Vision):
     def regions(self, size: Size, inputs: PictureInputs) -> Regions:
         """The tiles' tokens run across the whole canvas, less its padding, with a row separator."""
         patch, (whole, tiled) = self.config.vision_config.patch_size, self.canvases(size, inputs)
-        cells = list(tiled.regions(size, patch))
-        grid = torch.arange(len(cells)).reshape(1, tiled.size[1] // patch, -1)
-        rows = unpad_image(grid, size[::-1])[0].tolist()
-        tiles = [region for row in rows for region in (*(cells[i] for i in row), None)]
-        return [*whole.regions(size, patch), *tiles]
+        # A tile's last few pixels go unseen where patches do not fill it.
+        across, down = (tiled.size[axis] // whole.size[axis] for axis in (0, 1))
+        cells, side = list(tiled.regions(size, patch, whole.size)), whole.size[0] // patch
+        grid = torch.arange(len(cells)).reshape(down, across, side, side).transpose(1, 2)
+        rows = unpad_image(grid.reshape(1, down * side, -1), size[::-1])[0].tolist()
+        rows = self._pooled([[cells[i] for i in row] for row in rows], side)
+        return [*whole.regions(size, patch), *(region for row in rows for region in (*row, None))]
+
+    def _pooled(self, rows: list[Regions], side: int) -> list[Regions]:
+        return rows
+
+
+class LlavaOnevision(WithoutVideo, LlavaNext):
+    """A prompt's only picture is tiled. Each of several is padded to one square."""
+
+    feature_inputs = ("image_sizes", "batch_num_images")
+    image_processor_class = LlavaOnevisionImageProcessorPil
+    minds_company = True
+
+    def _processed(self, picture: Picture) -> PictureInputs:
+        images = [picture.image] * (2 if picture.among_others else 1)
+        found = self.image_processor([images], return_tensors="pt")
+        return {name: found[name][:1] for name in ("pixel_values", *self.feature_inputs)}
+
+    def canvases(self, size: Size, inputs: PictureInputs) -> Sequence[Canvas]:
+        if inputs["batch_num_images"][0] == 1:
+            return super().canvases(size, inputs)
+        side = inputs["pixel_values"].shape[-1]
+        width, height = (max(1, round(side * length / max(size))) for length in size)
+        corner = (side - width) // 2, (side - height) // 2
+        return [Canvas("whole", (side, side), (width, height), corner)]
+
+    def regions(self, size: Size, inputs: PictureInputs) -> Regions:
+        if inputs["batch_num_images"][0] == 1:
+            return super().regions(size, inputs)
+        (canvas,) = self.canvases(size, inputs)
+        return [*canvas.regions(size, self.config.vision_config.patch_size), None]
+
+    def _pooled(self, rows: list[Regions], side: int) -> list[Regions]:
+        """Past some number of tiles, the grid of features is resized to hold no more."""
+        most = int(self.config.vision_aspect_ratio.removeprefix("anyres_max_"))
+        ratio = math.sqrt(len(rows) * len(rows[0]) / (most * side**2))
+        if ratio <= 1.1:
+            return rows
+        _, lefts, tops, rights, bottoms = zip(*filter(None, chain(*rows)), strict=True)
+        xs = np.linspace(min(lefts), max(rights), int(len(rows[0]) // ratio) + 1).tolist()
+        ys = np.linspace(min(tops), max(bottoms), int(len(rows) // ratio) + 1).tolist()
+        return [
+            [Region("tiles", left, top, right, bottom) for left, right in pairwise(xs)]
+            for top, bottom in pairwise(ys)
+        ]
+
+
+class InternVL(WithoutVideo):
+    image_processor_class = GotOcr2ImageProcessorPil
+    processor_options: Mapping[str, Any] = {"crop_to_patches": True}  # as its processor insists
+
+    def canvases(self, size: Size, inputs: PictureInputs) -> Sequence[Canvas]:
+        (width, height), processor = self.tile(inputs) or size, self.image_processor
+        whole = Canvas.filled("whole", width, height)
+        if len(inputs["pixel_values"]) == 1:
+            return [whole]
+        counts = processor.min_patches, processor.max_patches
+        columns, rows = get_optimal_tiled_canvas(size[::-1], (height, width), *counts)
+        return [Canvas.filled("tiles", columns * width, rows * height), whole]
+
+    def regions(self, size: Size, inputs: PictureInputs) -> Regions:
+        side = self.config.vision_config.patch_size[0] / self.config.downsample_ratio
+        canvases, tile = self.canvases(size, inputs), self.tile(inputs)
+        return [region for canvas in canvases for region in canvas.regions(size, side, tile)]
+
+    def expansion(self, size: Size, inputs: PictureInputs) -> str:
+        marks = self.processor.tokenizer
+        return f"{marks.start_image_token}{super().expansion(size, inputs)}{marks.end_image_token}"
+
+    def last_tile(self, inputs: PictureInputs) -> PictureInputs:
+        return {"pixel_values": inputs["pixel_values"][-1:]}
 
 
 class Idefics3(Vision):
@@ -92,8 +164,8 @@ class Idefics3(Vision):
 
 
 class SmolVLM(Idefics3):
-    @staticmethod
-    def load_processor(name: str, config: Any, **hub: Any) -> Any:
+    @classmethod
+    def load_processor(cls, name: str, config: Any, **hub: Any) -> Any:
         """Its own adds only video to Idefics3's, and for that needs torchvision."""
         tower, tokenizer = config.vision_config, AutoTokenizer.from_pretrained(name, **hub)
         settings, _ = Idefics3Processor.get_processor_dict(name, **hub)
@@ -127,71 +199,3 @@ class Gemma3(Vision):
 
     def stock_inputs(self, batch: Batch) -> dict[str, Tensor]:
         return super().stock_inputs(batch) | {"token_type_ids": (batch.ids == self.token_id).long()}
-
-
-class Qwen25VL(Vision):
-    """Needs only a tokenizer and an image processor; the full processor needs torchvision."""
-
-    feature_inputs = ("image_grid_thw",)
-    placeholder = "<|image_pad|>"
-
-    @staticmethod
-    def load_processor(name: str, config: Any, **hub: Any) -> Any:
-        return SimpleNamespace(
-            tokenizer=AutoTokenizer.from_pretrained(name, **hub),
-            image_processor=Qwen2VLImageProcessorPil.from_pretrained(name, **hub),
-            # The tokenizer's own may be for text alone.
-            chat_template=ProcessorMixin.get_processor_dict(name, **hub)[0].get("chat_template"),
-        )
-
-    @property
-    def _side(self) -> int:
-        return int(self.image_processor.patch_size * self.image_processor.merge_size)
-
-    def tile(self, inputs: PictureInputs) -> None:
-        return None
-
-    def canvases(self, size: Size, inputs: PictureInputs) -> Sequence[Canvas]:
-        _, height, width = (inputs["image_grid_thw"][0] * self.image_processor.patch_size).tolist()
-        return [Canvas.filled("whole", width, height)]
-
-    def regions(self, size: Size, inputs: PictureInputs) -> Regions:
-        return list(self.canvases(size, inputs)[0].regions(size, self._side))
-
-    def expansion(self, inputs: PictureInputs) -> str:
-        return self.placeholder * (
-            len(inputs["pixel_values"]) // self.image_processor.merge_size**2
-        )
-
-    def arranged(self, tiles: Float[Tensor, "tile 3 y x"], inputs: PictureInputs) -> Tensor:
-        processor = self.image_processor
-        sizes = dict.fromkeys("ij", processor.merge_size) | dict.fromkeys(
-            "yx", processor.patch_size
-        )
-        layout = "1 c (r i y) (k j x) -> (r k i j) (c t y x)"
-        return repeat(tiles, layout, t=processor.temporal_patch_size, **sizes)
-
-    def pass_inputs(self, batch: Batch, start: int) -> dict[str, Tensor]:
-        if not any(prompt.pictures for prompt in batch.prompts):
-            return {}
-        sequences = zip(batch.prompts, batch.positions.expand(batch.size, -1), strict=False)
-        found = [self._three_axes(prompt, at[start:].clamp(min=0)) for prompt, at in sequences]
-        return {"position_ids": torch.stack(found, 1)}
-
-    def _three_axes(self, prompt: Prompt, positions: Int[Tensor, " n"]) -> Int[Tensor, "3 n"]:
-        """Rotary positions in time, height and width. Generated tokens count on from the last."""
-        merge, grids = self.config.vision_config.spatial_merge_size, []
-        for picture in prompt.pictures:
-            columns = len({region.left for region in picture.regions or () if region})
-            grids.append([1, merge * picture.n_tokens // columns, merge * columns])
-        whole = Batch.of(prompt)
-        known, _ = self.model.model.get_rope_index(
-            whole.ids, mm_token_type_ids=image_mask(whole).int(), image_grid_thw=torch.tensor(grids)
-        )
-        within = positions.clamp(max=len(prompt) - 1)
-        return known[:, 0, within] + positions - within
-
-    def stock_inputs(self, batch: Batch) -> dict[str, Tensor]:
-        return super().stock_inputs(batch) | {
-            "mm_token_type_ids": (batch.ids == self.token_id).int()
-        }

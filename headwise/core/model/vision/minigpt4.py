@@ -12,8 +12,6 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
     Blip2Config,
     Blip2QFormerModel,
     Blip2VisionModel,
@@ -26,11 +24,14 @@ from transformers.utils.hub import cached_file
 
 from headwise.core.model.vision.base import PictureInputs, Vision
 from headwise.core.model.vision.canvas import Canvas, Size
+from headwise.core.model.weights import working_device
 from headwise.records.errors import HeadwiseError
 
 _FROM_BLIP2 = ("vision_model.", "qformer.", "query_tokens")
 _VICUNA = "Vision-CAIR/vicuna-7b"
-_PLACEHOLDER = "<ImageHere>"
+_PLACEHOLDER, _SLOT = "<ImageHere>", "<unk>"
+# The trainer drops frozen weights from a checkpoint, but keeps these constants.
+_BUFFERS = (".position_ids", ".inv_freq")
 # The original tokenises each side of the picture by itself, so each starts a new word. `gap` is
 # the space that makes one whole text come out the same.
 _TEMPLATE = (
@@ -118,63 +119,74 @@ class QueryTokens(Vision):
     def regions(self, size: Size, inputs: PictureInputs) -> None:
         return None  # each query reads the whole picture
 
-    def expansion(self, inputs: PictureInputs) -> str:
-        return str(self.processor.tokenizer.unk_token * self.model.query_tokens.shape[1])
+    def expansion(self, size: Size, inputs: PictureInputs) -> str:
+        return str(_SLOT * self.model.query_tokens.shape[1])
 
     def _encoded(self, pixels: Tensor, **more: Tensor) -> Sequence[Tensor]:
         return [self.model.image_features(pixels)]
 
 
-def assemble(
-    checkpoint: str,
-    *,
-    language_model: str = _VICUNA,
-    blip2: str = "Salesforce/blip2-flan-t5-xxl",
-    **options: Any,
-) -> tuple[MiniGPT4, MiniGPT4Processor]:
-    """`checkpoint` is the released projection. `options` go to the language model's loader."""
-    projection = _projection(checkpoint)
-    config = Blip2Config.from_pretrained(blip2)
-    text: Any = config.text_config
-    if (text.model_type, getattr(text, "d_model", None)) != ("t5", 4096):
-        raise HeadwiseError(
-            f"{blip2} is not BLIP-2 with Flan-T5-XXL. Other BLIP-2 checkpoints have Q-Formers of "
-            "the same shape, which MiniGPT-4's projection was not trained on."
-        )
-    if language_model != _VICUNA and AutoConfig.from_pretrained(language_model).vocab_size == 32000:
-        raise HeadwiseError(
-            f"{language_model} has 32,000 tokens, so it is not Vicuna v0, which has one more. "
-            "MiniGPT-4's projection was trained on no other version."
-        )
-    vars(config.vision_config)["layer_norm_eps"] = 1e-6  # the original's, whatever the file says
-    tokenizer = AutoTokenizer.from_pretrained(language_model)
-    llama = AutoModelForCausalLM.from_pretrained(language_model, **options)
-    model = MiniGPT4(llama, config, tokenizer.unk_token_id)
-    weights = _blip2_weights(blip2) | projection
-    wanted = {
-        n: x.shape for n, x in model.state_dict().items() if not n.startswith("language_model.")
-    }
-    _require_same_keys({name: x.shape for name, x in weights.items()}, wanted)
-    model.load_state_dict(weights, strict=False)
-    # The Q-Former and its queries stay in at least float32, as in transformers.
-    wide = torch.promote_types(llama.dtype, torch.float32)
-    nn.ModuleList([model.vision_model, model.llama_proj]).to(llama.device, llama.dtype)
-    nn.ModuleList([model.qformer]).to(llama.device, wide)
-    model.query_tokens.data = model.query_tokens.data.to(llama.device, wide)
-    model.name_or_path = f"{Path(checkpoint).name} on {language_model}"
+class Sources:
+    """The three sets of files. All that can be is checked before gigabytes are downloaded."""
 
-    edge = model.config.vision_config.image_size
-    image_processor = BlipImageProcessorPil(
-        size={"height": edge, "width": edge},
-        resample=PILImageResampling.BICUBIC,
-        image_mean=OPENAI_CLIP_MEAN,
-        image_std=OPENAI_CLIP_STD,
-    )
-    alone, after = (
-        tokenizer.encode(t, add_special_tokens=False) for t in ("a", f"{tokenizer.unk_token}a")
-    )
-    template = _TEMPLATE.replace("<gap>", "" if after[1:] == alone else " ")
-    return model.eval(), MiniGPT4Processor(tokenizer, image_processor, template)
+    def __init__(
+        self,
+        checkpoint: str,
+        language_model: str = _VICUNA,
+        blip2: str = "Salesforce/blip2-flan-t5-xxl",
+    ) -> None:
+        self.checkpoint, self.language_model, self.blip2 = checkpoint, language_model, blip2
+        self.projection = _projection(checkpoint)
+        self.config = Blip2Config.from_pretrained(blip2)
+        text: Any = self.config.text_config
+        if (text.model_type, getattr(text, "d_model", None)) != ("t5", 4096):
+            raise HeadwiseError(
+                f"{blip2} is not BLIP-2 with Flan-T5-XXL. Other BLIP-2 checkpoints have Q-Formers "
+                "of the same shape, which MiniGPT-4's projection was not trained on."
+            )
+        self.language_config = AutoConfig.from_pretrained(language_model)
+        if language_model != _VICUNA and self.language_config.vocab_size == 32000:
+            raise HeadwiseError(
+                f"{language_model} has 32,000 tokens, so it is not Vicuna v0, which has one more. "
+                "MiniGPT-4's projection was trained on no other version."
+            )
+        # The original's, whatever the file says.
+        vars(self.config.vision_config)["layer_norm_eps"] = 1e-6
+
+    def joined(self, llama: PreTrainedModel, tokenizer: Any) -> MiniGPT4:
+        """With no weights yet but the language model's."""
+        # Vicuna v0 may name </s> as its unknown token too.
+        tokenizer.add_tokens([_SLOT], special_tokens=True)
+        return MiniGPT4(llama, self.config, tokenizer.convert_tokens_to_ids(_SLOT))
+
+    def assembled(
+        self, llama: PreTrainedModel, tokenizer: Any
+    ) -> tuple[MiniGPT4, MiniGPT4Processor]:
+        model = self.joined(llama, tokenizer)
+        weights = _blip2_weights(self.blip2) | self.projection
+        own = model.state_dict().items()
+        wanted = {name: x.shape for name, x in own if not name.startswith("language_model.")}
+        _require_same_keys({name: x.shape for name, x in weights.items()}, wanted)
+        model.load_state_dict(weights, strict=False)
+        # The Q-Former and its queries stay in at least float32, as in transformers.
+        embed = llama.get_input_embeddings()
+        dtype, device = next(embed.parameters()).dtype, working_device(embed)
+        wide = torch.promote_types(dtype, torch.float32)
+        nn.ModuleList([model.vision_model, model.llama_proj]).to(device, dtype)
+        nn.ModuleList([model.qformer]).to(device, wide)
+        model.query_tokens = nn.Parameter(model.query_tokens.data.to(device, wide))
+        model.name_or_path = f"{Path(self.checkpoint).name} on {self.language_model}"
+
+        edge = model.config.vision_config.image_size
+        image_processor = BlipImageProcessorPil(
+            size={"height": edge, "width": edge},
+            resample=PILImageResampling.BICUBIC,
+            image_mean=OPENAI_CLIP_MEAN,
+            image_std=OPENAI_CLIP_STD,
+        )
+        alone, after = (tokenizer.encode(t, add_special_tokens=False) for t in ("a", f"{_SLOT}a"))
+        template = _TEMPLATE.replace("<gap>", "" if after[1:] == alone else " ")
+        return model.eval(), MiniGPT4Processor(tokenizer, image_processor, template)
 
 
 def _projection(checkpoint: str) -> dict[str, Tensor]:
@@ -183,7 +195,7 @@ def _projection(checkpoint: str) -> dict[str, Tensor]:
     except Exception as error:  # unpickling fails in many ways
         reason = str(error).strip().partition("\n")[0]
         raise HeadwiseError(f"{checkpoint} is not a MiniGPT-4 checkpoint: {reason}") from error
-    # Checked now, before gigabytes are downloaded.
+    weights = {name: x for name, x in weights.items() if not name.endswith(_BUFFERS)}
     _require_same_keys(
         dict.fromkeys(weights), dict.fromkeys(["llama_proj.weight", "llama_proj.bias"])
     )

@@ -1,0 +1,106 @@
+"""The one place that reads a layer's weights, which may be adapted, quantised or offloaded.
+
+A layer's `.weight` may not be what it computes with, so effective weights are found by calling it.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device, has_offloaded_params
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+Stream = Float[Tensor, "*batch d_model"]
+_ROWS_AT_ONCE = 8192
+_LARGE = 64  # a root mean square that dwarfs any norm's epsilon
+
+
+def is_quantised(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes")
+
+
+def is_fetched(module: nn.Module) -> bool:
+    """Whether it is a linear layer whose matrix is unpacked or brought in for each use."""
+    return is_quantised(module) or (
+        type(module) in (nn.Linear, Conv1D) and has_offloaded_params(module)
+    )
+
+
+def working_device(module: nn.Module) -> torch.device:
+    """Where it computes. An offloaded one's weights are nowhere until then."""
+    for inner in module.modules():
+        hook = vars(inner).get("_hf_hook")
+        for each in getattr(hook, "hooks", [hook]):
+            if getattr(each, "offload", False):
+                return torch.device(each.execution_device)
+    return next(module.parameters()).device
+
+
+def stored_matrix(layer: Any) -> Float[Tensor, "out in"]:
+    """Of a linear layer that is no adapter, as plain numbers."""
+    with align_module_device(layer):
+        weight = layer.weight
+        if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
+            # Once bitsandbytes has repacked it for a CPU, only its own kernel reads it rightly.
+            inputs = torch.eye(layer.in_features + 1, layer.in_features)
+            with torch.no_grad():
+                outputs = type(layer).forward(layer, inputs)
+            weight = (outputs[:-1] - outputs[-1]).T
+        elif is_quantised(layer):
+            from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+            weight = dequantize_bnb_weight(weight, getattr(layer, "state", None))
+    return weight.detach().T if isinstance(layer, Conv1D) else weight.detach()
+
+
+def stored_tensors(module: nn.Module) -> list[Tensor]:
+    """All that a module itself saves, as plain numbers."""
+    if is_quantised(module):
+        return [stored_matrix(module), *(x for n, x in module.named_parameters() if n != "weight")]
+    kept = [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    with align_module_device(module):
+        found = [*module._parameters.values(), *map(module._buffers.get, kept)]
+        return [tensor.data for tensor in found if tensor is not None]
+
+
+def effective_rows(
+    layer: nn.Module, rows: Int[Tensor, " row"], like: Float[Tensor, " in"]
+) -> Float[Tensor, "row in"]:
+    """Those of the matrix that a linear layer really applies. `like` is any input to it."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = like.new_zeros(len(rows), len(like)).requires_grad_()
+        outputs = layer(x)
+        picked = outputs.gather(1, rows[:, None].to(outputs.device))
+        return torch.autograd.grad(picked.sum(), x)[0]
+
+
+def effective_embeddings(embed: nn.Module, count: int) -> Iterator[Float[Tensor, "token d_model"]]:
+    """What the layer gives for each of `count` tokens, some thousands at a time."""
+    if type(embed) is nn.Embedding and not has_offloaded_params(embed):
+        yield from embed.weight.detach().split(_ROWS_AT_ONCE)
+        return
+    for ids in torch.arange(count).split(_ROWS_AT_ONCE):
+        with torch.no_grad():
+            rows = embed(ids[:, None].to(working_device(embed)))[:, 0]
+        yield rows
+
+
+def effective_norm(norm: nn.Module, x: Float[Tensor, " d_model"]) -> Callable[[Stream], Stream]:
+    """The linear map that a layer norm or RMS norm applies to `x`, without its bias."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    signs = 1 - 2 * (torch.arange(len(x), device=x.device) % 2)
+    probes = torch.stack([0 * x, torch.full_like(x, _LARGE), _LARGE * signs.to(x), x])
+    bias, *rest = norm(probes[None])[0].to(x.device, wide)
+    level, alternating, own = (output - bias for output in rest)
+    centres = bool(level.norm() < 0.1 * alternating.norm())
+
+    def centred(vectors: Stream) -> Stream:
+        vectors = vectors.to(bias)
+        return vectors - vectors.mean(-1, keepdim=True) if centres else vectors
+
+    gain = alternating / centred(signs)
+    unscaled = gain * centred(x)
+    gain = gain * (own @ unscaled) / (unscaled @ unscaled)
+    return lambda vectors: gain * centred(vectors)

@@ -1,0 +1,24 @@
+"""Runs `on_devices.py` in a process of its own: on simulated devices, and on any real ones."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments, devices):
+    environment = os.environ | {"TEST_DEVICES": devices}
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("devices", ["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def test_devices_give_the_cpu_s_results(devices):
+    said = run("-m", "pytest", "-q", "--tb=short", "tests/devices/on_devices.py", devices=devices)
+    assert " passed" in said
