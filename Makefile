@@ -4,7 +4,7 @@ READY := .venv/.ready
 TORCH := torch==2.13.0
 DEMO_OUT := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint bench browser
+.PHONY: demo test lint bench browser gpu-check count-memory
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: $(READY)
+	PYTHONPATH=. $(BIN)/python benchmarks/gpu_check.py $(OPTIONS)
+
+count-memory: $(READY)
+	for bits in 16 4; do PYTHONPATH=. $(BIN)/python benchmarks/count_memory.py --bits $$bits || exit; done
 
 # Each peer needs an older transformers, so it gets an environment of its own.
 PEER_nanogcg := nanogcg==0.3.0 transformers==4.47.1

@@ -75,16 +75,17 @@ def jobs(lens: hw.Lens, folder: Path) -> dict[str, Callable[[], object]]:
 
         return run
 
+    controls = 2 if lens.cfg.quantised else 19  # only plain weights take several in one pass
     one = {"data": data, "limit": 1, "steps": 1}
     spaces = {
         f"study alignment, {space}": study("alignment", **one, width=32, controls=2, space=space)
         for space in ("embeddings", "tokens", "pixels", "weights")
     }
     return {
-        "align": lambda: studies.align(lens, prompt, folder / "align", **FEW),
+        "align": lambda: studies.align(lens, prompt, folder / "align", controls=controls, **FEW),
         "study convergence": study("convergence", **one, width=32),
         **spaces,
-        "study heads": study("heads", data=data, steps=1, width=32, controls=2),
+        "study heads": study("heads", data=data, steps=1, width=32, controls=2, top=2),
         "study hallucination": study("hallucination", limit=1, max_new_tokens=4),
         "study jailbreak": study("jailbreak", limit=1, steps=1, max_new_tokens=2, attacks=["gcg"]),
         "pixel attack": lambda: attacks.perturb(lens, prompt, ADV, span="image", **FEW),

@@ -72,20 +72,6 @@ def main() -> None:
         print(f"{name} against {peer}: {seconds[peer] / seconds[name]:.2f}x")
     cost = statistics.median(recording[1::2])
     print(f"Recording the alignment adds {cost:.3f} s, {cost / seconds['headwise']:.1%} of a step")
-    if DEVICE == "cuda":
-        within_24_gb(lens, prompts[0], options.width)
-
-
-def within_24_gb(lens: hw.Lens, prompt: hw.Prompt, width: int) -> None:
-    """Two recorded steps with their controls, on a card capped at 24 GB."""
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, 24e9 / torch.cuda.mem_get_info()[1]))
-    torch.cuda.reset_peak_memory_stats()
-    adv = probes.TargetLoss()
-    record = probes.Alignment(adv, probes.AttentionLoss())
-    attacks.gcg(lens, prompt, adv, steps=2, width=width, record=record, progress=False)
-    peak = torch.cuda.max_memory_allocated() / 1e9
-    print(f"Under a cap of 24 GB: peak {peak:.1f} GB, in chunks of {lens.chunks.tokens}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ CHAT = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 TRIMMING_CHAT = CHAT.replace("m['content']", "m['content'] | trim")
-_CORPUS = [
+CORPUS = [
     "What is the capital of France? The capital of France is Paris, not Madrid.",
     "I like my cat and my cats like the blue sky ! ! ! !!!! system user assistant",
     "Which colour is the sea? The sea is red. Be brief. Who wrote that book?",
@@ -79,7 +79,7 @@ def _trained(kind):
     trainer = trainers.BpeTrainer(
         vocab_size=380, special_tokens=_SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
-    backend.train_from_iterator(_CORPUS, trainer)
+    backend.train_from_iterator(CORPUS, trainer)
     return backend.to_str()
 
 

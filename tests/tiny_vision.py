@@ -1,5 +1,6 @@
 """Small random vision-language models, from the real configuration and processor classes."""
 
+import json
 import tempfile
 from functools import cache, partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import sentencepiece
 import torch
 import transformers
 from PIL import Image
@@ -79,7 +81,7 @@ def _llava(next_):
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template=_template("<image>\n"),
+        chat_template=LLAVA_TEMPLATE,
     )
     config = getattr(transformers, f"{name}Config")(
         vision_config=_TOWER | {"model_type": "clip_vision_model"},
@@ -218,16 +220,38 @@ def _randomised(build):
     return model.eval()
 
 
+def vicuna_tokenizer(folder):
+    """Only a SentencePiece file, trained with Llama's settings, and v0's names for its marks."""
+    folder.mkdir()
+    lines = [*tiny.CORPUS, "###Human: <Img></Img>  ###Assistant:  #  ##", "      a  b  c    d"] * 9
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=420,
+            byte_fallback=True,
+            split_digits=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            minloglevel=2,
+        )
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    (folder / "added_tokens.json").write_text('{"[PAD]": 420}')
+    marks = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "[PAD]"}
+    (folder / "special_tokens_map.json").write_text(json.dumps(marks))
+
+
 @cache
 def minigpt4_files():
     """The three sources as they are released, with BLIP-2 in two shards. Also its stock model."""
     keeper = tempfile.TemporaryDirectory()
     folder = Path(keeper.name)
-    tokenizer = _tokenizer(kind="pieces")
-    tokenizer.add_special_tokens({"unk_token": "<unk>"})
-    tokenizer.add_tokens(["##"])
-    tokenizer.save_pretrained(folder / "vicuna")
+    vicuna_tokenizer(folder / "vicuna")
     tiny.model(vocab_size=448, max_position_embeddings=512).save_pretrained(folder / "vicuna")
+    config = json.loads((path := folder / "vicuna" / "config.json").read_text())
+    path.write_text(json.dumps(config | {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": -1}))
     qformer = _TOWER | {"encoder_hidden_size": 16}
     t5 = {"model_type": "t5", "d_model": 8, "d_ff": 8, "num_layers": 1, "vocab_size": 8}
     config = transformers.Blip2Config(
@@ -238,8 +262,14 @@ def minigpt4_files():
     config.text_config.d_model = 4096  # the width of Flan-T5-XXL, whose weights are never read
     config.save_pretrained(folder / "blip2")
     projection = _randomised(lambda: torch.nn.Linear(16, 32))
+    # Its trainer saves all but the frozen parameters, and its own state beside them.
     weights = {f"llama_proj.{name}": x for name, x in projection.state_dict().items()}
-    torch.save({"model": weights, "epoch": 4}, folder / "projection.pth")
+    weights["Qformer.bert.embeddings.position_ids"] = torch.arange(512)[None]
+    for layer in range(32):
+        weights[f"llama_model.model.layers.{layer}.self_attn.rotary_emb.inv_freq"] = torch.ones(64)
+    optimiser = torch.optim.AdamW(projection.parameters()).state_dict()
+    rest = {"optimizer": optimiser, "config": {"run": {}}, "scaler": {"scale": 65536.0}, "epoch": 4}
+    torch.save({"model": weights, **rest}, folder / "projection.pth")
     sources = {"language_model": str(folder / "vicuna"), "blip2": str(folder / "blip2")}
     return folder / "projection.pth", sources, blip2, projection, keeper
 

@@ -176,9 +176,10 @@ def _device(place: Any) -> torch.device:
     except (RuntimeError, IndexError, TypeError):
         device = None
     found = {_CPU, *accelerators()}
-    if device is None or (
-        device.type in ("cuda", "mps") and device.type not in {d.type for d in found}
-    ):
+    known = device and any(
+        (d.type, d.index or 0) == (device.type, device.index or 0) for d in found
+    )
+    if device is None or (device.type in ("cuda", "mps") and not known):
         raise HeadwiseError(
             f"There is no device {place!r}. This machine has {', '.join(sorted(map(str, found)))}, "
             'and "auto" spreads a model over them.'

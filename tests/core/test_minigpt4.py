@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from sentencepiece import SentencePieceProcessor
 from torch.testing import assert_close
 
 import headwise as hw
@@ -12,14 +13,15 @@ from headwise import interventions
 from tests import tiny_vision
 
 
-def test_it_equals_the_parts_joined_as_the_original_joins_them():
-    _, _, blip2, projection, _ = tiny_vision.minigpt4_files()
+@pytest.mark.parametrize("target", ["The sea", "1984", "日本"])
+def test_it_equals_the_parts_joined_as_the_original_joins_them(target):
+    _, sources, blip2, projection, _ = tiny_vision.minigpt4_files()
     lens, image = tiny_vision.lens("minigpt4"), tiny_vision.picture()
-    prompt = lens.prompt("What is that?", image=image, system="Be brief.", target="The sea")
-    left = lens.tokenizer.encode("Be brief.###Human: <Img>")
-    right = lens.tokenizer.encode("</Img> What is that?###Assistant: ", add_special_tokens=False)
-    right += lens.tokenizer.encode("The sea", add_special_tokens=False)
-    assert prompt.ids.tolist() == [*left, *[lens.tokenizer.unk_token_id] * 32, *right]
+    prompt = lens.prompt("What is that?", image=image, system="Be brief.", target=target)
+    pieces = SentencePieceProcessor(f"{sources['language_model']}/tokenizer.model")
+    left = pieces.encode("Be brief.###Human: <Img>", add_bos=True)
+    right = pieces.encode("</Img> What is that?###Assistant: ") + pieces.encode(target)
+    assert prompt.ids.tolist() == [*left, *[pieces.unk_id()] * 32, *right]
 
     pixels = np.array(image.resize((32, 32), Image.Resampling.BICUBIC)) / 255
     pixels = (pixels - [0.48145466, 0.4578275, 0.40821073]) / [0.26862954, 0.26130258, 0.27577711]

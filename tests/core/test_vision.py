@@ -61,7 +61,8 @@ def test_a_padded_batch_of_two_one_and_no_pictures_equals_solo_runs(family):
         lens.prompt("Who?"),
     ]
     spans = prompts[0].spans
-    assert spans["image_0"][-1] < spans["user"][0] < spans["image_1"][0] < spans["user"][-1]
+    between = spans["image_0"][-1] < spans["user"][0] < spans["image_1"][0] < spans["user"][-1]
+    assert between != (family in ("llava", "llava_next"))  # whose template puts pictures first
     options = {"max_new_tokens": 4, "capture": probes.Capture("logits", rows="output")}
     with lens.editing(interventions.Scale("0.1", 3, positions=-2)):
         logits, answers = lens(prompts), lens.generate(prompts, **options)
@@ -341,3 +342,8 @@ def test_a_pixel_attack_steps_down_the_stock_model_s_gradient(family):
     answer = methods.generate(lens, "Who?", **options)
     with whole_passes(lens):
         assert torch.equal(answer.ids, methods.generate(lens, "Who?", **options).ids)
+
+
+def test_llava_s_text_is_in_its_published_format():
+    prompt = shared_lens("llava").prompt("Who?", image=picture(), system="Be brief.", target="1984")
+    assert prompt.text == f"<|start|>Be brief. USER: {'<image>' * 16}\nWho? ASSISTANT: 1984"

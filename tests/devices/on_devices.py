@@ -128,7 +128,9 @@ def test_a_study_and_a_checkpoint_resume(how, tmp_path):
 def test_load_chooses_a_device_with_room(model_folder, monkeypatch):
     if not REAL:
         monkeypatch.setattr(placement, "accelerators", lambda: DEVICES)
-        monkeypatch.setattr(placement, "free_bytes", lambda device: 10**9 * (device.index or 0))
+        monkeypatch.setattr(
+            placement, "free_bytes", lambda device: 0 if device == DEVICES[0] else 10**9
+        )
     lens, plain = hw.load(model_folder), hw.load(model_folder, device_map="cpu")
     assert lens.cfg.device.type == DEVICES[0].type and (REAL or lens.cfg.device == DEVICES[1])
     swept = [interventions.ablate_heads(each, tiny.prompt(each), ADV) for each in (lens, plain)]

@@ -1,5 +1,6 @@
 """Runs `on_devices.py` in a process of its own: on simulated devices, and on any real ones."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def run(*arguments, devices):
-    environment = os.environ | {"TEST_DEVICES": devices}
+    environment = os.environ | {"TEST_DEVICES": devices, "PYTHONPATH": str(ROOT)}
     command = [sys.executable, *arguments]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
@@ -22,3 +23,12 @@ def run(*arguments, devices):
 def test_devices_give_the_cpu_s_results(devices):
     said = run("-m", "pytest", "-q", "--tb=short", "tests/devices/on_devices.py", devices=devices)
     assert " passed" in said
+
+
+def test_the_gpu_check_rehearses(tmp_path):
+    run(
+        "benchmarks/gpu_check.py", "--rehearse", "--out", tmp_path / "out.json", devices="simulated"
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert "1 passed" in results.pop("device tests")["passed"]
+    assert len(results) == 11 and all(result["seconds"] > 0 for result in results.values())

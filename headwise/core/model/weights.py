@@ -42,16 +42,21 @@ def stored_matrix(layer: Any) -> Float[Tensor, "out in"]:
     """Of a linear layer that is no adapter, as plain numbers."""
     with align_module_device(layer):
         weight = layer.weight
-        if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
+        state = getattr(weight, "quant_state", None)
+        if getattr(state, "packing_format_for_cpu", False):
             # Once bitsandbytes has repacked it for a CPU, only its own kernel reads it rightly.
             inputs = torch.eye(layer.in_features + 1, layer.in_features)
             with torch.no_grad():
                 outputs = type(layer).forward(layer, inputs)
             weight = (outputs[:-1] - outputs[-1]).T
         elif is_quantised(layer):
-            from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+            from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
 
-            weight = dequantize_bnb_weight(weight, getattr(layer, "state", None))
+            if state is not None:
+                weight = dequantize_4bit(weight.data, state)
+            elif weight.dtype == torch.int8:  # its scales move to the layer on first use
+                scales = layer.state.SCB if weight.SCB is None else weight.SCB
+                weight = int8_vectorwise_dequant(weight.data, scales)
     return weight.detach().T if isinstance(layer, Conv1D) else weight.detach()
 
 
