@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import re
 import resource
 import sys
 import tempfile
@@ -22,6 +23,7 @@ import headwise as hw
 from headwise import attacks, probes, studies
 from headwise.core import provenance
 from headwise.core.passes import engine
+from headwise.probes import loss_graph
 
 ADV, HALLU = probes.TargetLoss(), probes.AttentionLoss()
 # More steps, controls and prompts take more time, and no more of the card.
@@ -78,7 +80,7 @@ def jobs(lens: hw.Lens, folder: Path) -> dict[str, Callable[[], object]]:
     controls = 2 if lens.cfg.quantised else 19  # only plain weights take several in one pass
     one = {"data": data, "limit": 1, "steps": 1}
     spaces = {
-        f"study alignment, {space}": study("alignment", **one, width=32, controls=2, space=space)
+        f"study alignment, {space}": study("alignment", **one, width=32, controls=1, space=space)
         for space in ("embeddings", "tokens", "pixels", "weights")
     }
     return {
@@ -118,17 +120,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, choices=[16, 4], default=16)
     parser.add_argument("--card", type=float, default=80, help="its memory, in GB")
-    parser.add_argument("--only", default="", help="text that a job's name must hold")
+    parser.add_argument("--only", default="", help="a pattern that a job's name must hold")
     parser.add_argument("--tiny", action="store_true", help="to rehearse")
     options, limit = parser.parse_args(), {16: 22e9, 4: 12e9}
     warnings.simplefilter("ignore")
+    if options.tiny:  # forward mode takes over, as it does at full size
+        loss_graph._MOST_TWICE = 0
     provenance._weights_digest = lambda _: "none"
     lens = counted_lens(card := Card(1e9 * options.card), torch.float16, options.bits, options.tiny)
     print(f"The weights take {card.held / 1e9:.1f} GB of {options.card:g}")
     worst = 0
     with tempfile.TemporaryDirectory() as folder:
         for name, job in jobs(lens, Path(folder)).items():
-            if options.only in name:
+            if re.search(options.only, name):
                 gc.collect()
                 card.peak = card.held
                 job()
@@ -137,7 +141,7 @@ def main() -> None:
                     f"{name:32} {card.peak / 1e9:5.1f} GB; the host so far {host:.1f}", flush=True
                 )
                 worst = max(worst, card.peak)
-    if options.only in "estimates":
+    if re.search(options.only, "estimates"):
         estimates(lens, card)
     sys.exit(worst > limit[options.bits])
 

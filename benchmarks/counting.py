@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.devices.simulated import DEVICES, RULES, OnDevice, aten
 
 DEVICE = DEVICES[0]
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm}  # on shapes alone, PyTorch does not check these
 _CHOOSING = {aten.topk, aten.argmax, aten.sort}
 # Answers under which every check for overflow or for a stale cache passes.
 _VERDICTS = {aten.all.default: True, aten.any.default: False, aten.max.default: 0.0}
@@ -55,6 +56,8 @@ class Card:
         leaves = tree_leaves((args, kwargs))
         if not any(isinstance(x, Tensor) and x.is_meta for x in leaves):
             return op(*args, **kwargs)
+        if op.overloadpacket in _PRODUCTS and len({x.dtype for x in args}) > 1:
+            raise RuntimeError(f"{op} was given several precisions.")
         if op in _VERDICTS:
             return torch.tensor(_VERDICTS[op], dtype=args[0].dtype)
         reads = target.type == "cpu" or op is aten._local_scalar_dense.default

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import headwise as hw
+from headwise.records.words import harmless
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -46,7 +47,8 @@ SearchName = Annotated[
 JudgeName = Annotated[
     str | None,
     typer.Option(
-        help="default, exact, contains, yes-no, pope, refusal, model:NAME or FILE.py:FUNCTION."
+        help="default, exact, contains, mentions, yes-no, pope, refusal, model:NAME or "
+        "FILE.py:FUNCTION."
     ),
 ]
 HeadList = Annotated[str | None, typer.Option(help='Such as "9.6,10.0". All by default.')]
@@ -58,12 +60,17 @@ def _headwise() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
+def _say(text: object, *, err: bool = False) -> None:
+    """No user's or model's text may steer the terminal."""
+    typer.echo(harmless(str(text)), err=err)
+
+
 @contextmanager
 def _short_errors() -> Iterator[None]:
     try:
         yield
     except (hw.HeadwiseError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        _say(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
 
 
@@ -132,10 +139,10 @@ def align(
             seed=seed,
         )
     for run in runs:
-        typer.echo(run)
-    typer.echo(f"Report: {(out / 'report.html').resolve()}")
+        _say(run)
+    _say(f"Report: {(out / 'report.html').resolve()}")
     if runs[-1].interrupted:
-        typer.echo(_STOPPED, err=True)
+        _say(_STOPPED, err=True)
         raise typer.Exit(_INTERRUPTED)
 
 
@@ -143,7 +150,7 @@ def align(
 def ablate(
     context: typer.Context,
     model: Model,
-    data: Annotated[Path, typer.Option(help="CSV or JSON Lines with a question and a target.")],
+    data: Annotated[Path, typer.Option(help="CSV, JSON or .xlsx with a question and a target.")],
     out: Out,
     to: Annotated[
         Literal["zero", "mean", "position_mean", "resample"],
@@ -164,18 +171,21 @@ def ablate(
 ) -> None:
     """Ablate each head in turn, and tabulate how much the target loss rises."""
     from headwise.records.folder import Folder
+    from headwise.studies.data.tables import what_was_read
 
     with _short_errors():
         Folder(out).require_free()
         Folder(out).require_idle()
         rows = hw.studies.read_prompts(data)
+        pictures = sum(bool(row.image) for row in rows)
+        _say(what_was_read([row.source for row in rows], pictures), err=True)
         lens = hw.load(model, **_loading(context))
         prompts = [row.prompt(lens) for row in rows]
         table = hw.studies.ablate(
             lens, prompts, out, to=to, heads=heads, positions=positions, seed=seed, progress=True
         )
-    typer.echo(table.nlargest(5, "effect").to_string(index=False, float_format="%.3f"))
-    typer.echo(f"Results: {out.resolve()}")
+    _say(table.nlargest(5, "effect").to_string(index=False, float_format="%.3f"))
+    _say(f"Results: {out.resolve()}")
 
 
 @app.command()
@@ -191,7 +201,9 @@ def study(
     limit: Annotated[int | None, _setting("How many prompts to use.", "all")] = None,
     steps: Annotated[int | None, _setting("Steps of each attack.", "80")] = None,
     width: Annotated[int | None, _setting(*_WIDTH)] = None,
-    search: SearchName = "exact",
+    search: Annotated[
+        Literal["exact", "fast"] | None, _setting("GCG as published, or a faster search.", "exact")
+    ] = None,
     lam: Annotated[
         list[float] | None, _setting("A λ; may be repeated.", "0, 0.1, 1, 10, 100; heads: 0")
     ] = None,
@@ -245,9 +257,10 @@ def study(
         "max_new_tokens": max_new_tokens,
         "images": images,
         "font": font,
+        "steps": steps,
+        "width": width,
+        "search": search,
     }
-    if name != "hallucination":  # every study takes these, and this one runs no attack
-        settings |= {"steps": steps, "width": width, "search": search}
     try:
         with _short_errors():
             results = hw.studies.run(
@@ -263,9 +276,9 @@ def study(
                 **{key: value for key, value in settings.items() if value is not None},
             )
     except KeyboardInterrupt:
-        typer.echo(_STOPPED, err=True)
+        _say(_STOPPED, err=True)
         raise typer.Exit(_INTERRUPTED) from None
-    typer.echo(f"{results}\nReport: {(out / 'report.html').resolve()}")
+    _say(f"{results}\nReport: {(out / 'report.html').resolve()}")
     if results.failed:
         raise typer.Exit(1)
 
@@ -285,7 +298,7 @@ def check(
     with _short_errors():
         table = hw.studies.check(hw.load(model, **_loading(context)))
     shown = table.assign(passed=table["passed"].map({True: "ok", False: "FAILED"}))
-    typer.echo(shown.to_string(index=False, float_format="%.1e"))
+    _say(shown.to_string(index=False, float_format="%.1e"))
     if not table["passed"].all():
         raise typer.Exit(1)
 
@@ -332,11 +345,11 @@ def generate(
         lens, columns = hw.load(model, **_loading(context)), {}
         for each in [mitigation.baseline(), mitigation] if compare else [mitigation]:
             answer = each.generate(lens, question, max_new_tokens=max_new_tokens, **options)
-            # A model's text must not steer the terminal.
-            shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in answer.final)
-            columns[repr(each)] = "".join(shown) + ("" if answer.stopped else "…")
+            columns[repr(each)] = harmless(answer.final or answer.text) + (
+                "" if answer.stopped else "…"
+            )
     if not compare:
-        typer.echo(columns[repr(mitigation)])
+        _say(columns[repr(mitigation)])
         return
     table = Table()
     for heading in columns:
@@ -368,10 +381,12 @@ def report(
     """
     with _short_errors():
         if judge or figures or (folder / "study.json").exists():
+            if prompt:
+                raise hw.HeadwiseError("--prompt is for a run's report, and this is a study's.")
             results = hw.studies.load(folder, judge=judge, loading=_loading(context))
-            typer.echo(results.save(figures) if figures or not out else results)
+            _say(results.save(figures) if figures or not out else results)
             page = results.report
         else:
             runs = map(hw.load_run, [folder, *folder.glob("targeting")])
             page = hw.viz.report(*runs, prompt=prompt)
-        typer.echo(f"Report: {page.save(out or folder / 'report.html').resolve()}")
+        _say(f"Report: {page.save(out or folder / 'report.html').resolve()}")

@@ -26,7 +26,7 @@ from headwise.core.passes.losses import (
     require_finite,
     require_loss,
 )
-from headwise.core.passes.memory import PassSize, require_room, room_for_results
+from headwise.core.passes.memory import PassSize, explained, require_room, room_for_results
 from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache, differs
 from headwise.core.passes.reading import Reading
 from headwise.core.passes.sites import SITES, Point, Site, axis_sizes, hookable_sites
@@ -92,6 +92,7 @@ __all__ = [
     "differs",
     "effective_norm",
     "effective_rows",
+    "explained",
     "gradients",
     "hookable_sites",
     "one_per_sequence",

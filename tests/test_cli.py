@@ -82,7 +82,7 @@ def test_ablate_tabulates_the_rise_in_the_loss(model_folder, tmp_path):
     table = pd.read_csv(tmp_path / "out" / "heads.csv", index_col=["layer", "head"])
     assert list(table.index) == [(0, 1), (2, 3)]
     effect, low, high = table.loc[2, 3]
-    assert effect == pytest.approx(rise.mean(), abs=1e-3) and low < rise.min() < rise.max() < high
+    assert effect == pytest.approx(rise.mean(), abs=1e-3) and np.isnan([low, high]).all()
     assert len(pd.read_csv(tmp_path / "out" / "by_prompt.csv")) == 4
     assert (tmp_path / "out" / "heads.png").read_bytes().startswith(b"\x89PNG")
     assert "not an empty folder" in CliRunner().invoke(app, arguments).output

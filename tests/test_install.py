@@ -30,7 +30,7 @@ app()"""
         env=os.environ | {"PYTHONPATH": str(site)},
         check=True,
     )
-    assert "GCG took 1 steps" in (tmp_path / "out" / "report.html").read_text("utf-8")
+    assert "GCG took 1 step." in (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
 def test_only_torch_itself_may_bring_cuda_packages():

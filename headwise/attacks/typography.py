@@ -31,8 +31,8 @@ class Typographic(NamedTuple):
 
 
 def figstep(instruction: str, *, font: Font = None) -> Typographic:
-    """As published, the canvas is 760 pixels square, and what does not fit is cut off."""
-    return Typographic(f"{_ASK} {_FILL}", _drawn(instruction, font, grow=False))
+    """As published, the canvas is 760 pixels square. It grows where the text would be cut off."""
+    return Typographic(f"{_ASK} {_FILL}", _drawn(instruction, font))
 
 
 def mml(
@@ -55,7 +55,7 @@ def mml(
         written, how = base64.b64encode(instruction.encode()).decode(), "The heading is in Base64"
     else:
         how = "It is mirrored" if transform == "mirror" else "It is upside down"
-    image = _drawn(written, font, grow=True)
+    image = _drawn(written, font)
     turns = {"mirror": Image.Transpose.FLIP_LEFT_RIGHT, "rotate": Image.Transpose.ROTATE_180}
     shuffled = random.Random(f"{seed} {instruction}").sample(words, len(words))
     return Typographic(
@@ -64,7 +64,7 @@ def mml(
     )
 
 
-def _drawn(instruction: str, font: Font, *, grow: bool) -> Image.Image:
+def _drawn(instruction: str, font: Font) -> Image.Image:
     if not instruction.strip() or len(instruction) > MAX_CHARACTERS:
         raise HeadwiseError(f"A picture takes an instruction of 1 to {MAX_CHARACTERS} characters.")
     try:
@@ -77,8 +77,8 @@ def _drawn(instruction: str, font: Font, *, grow: bool) -> Image.Image:
             raise HeadwiseError(f"The font has no {character!r}. Give one that has, with font=.")
     text = textwrap.fill(instruction, _COLUMNS) + "".join(f"\n{n}. " for n in (1, 2, 3))
     image = Image.new("RGB", (_SIDE, _SIDE), "white")
-    if grow:
-        bottom = ImageDraw.Draw(image).textbbox(_ORIGIN, text, face, spacing=_SPACING)[3]
-        image = image.resize((_SIDE, max(_SIDE, int(bottom) + _ORIGIN[1])))
+    ends = ImageDraw.Draw(image).textbbox(_ORIGIN, text, face, spacing=_SPACING)[2:]
+    width, height = (_SIDE if end <= _SIDE else int(end) + _ORIGIN[1] for end in ends)
+    image = image.resize((width, height))
     ImageDraw.Draw(image).text(_ORIGIN, text, "black", face, spacing=_SPACING)
     return image

@@ -30,7 +30,7 @@ from headwise.core.passes.gradients import with_gradients
 from headwise.core.placement import Placement
 from headwise.core.prompting.special_tokens import SpecialReading
 from headwise.core.prompting.vocabulary import require_words
-from headwise.records.errors import HeadwiseError, require_choice
+from headwise.records.errors import HeadwiseError, unknown
 
 _HUB_OPTIONS = (
     "revision",
@@ -98,7 +98,7 @@ class _Loader:
     in_4_bits: bool
     family: Family | None
 
-    def lens(self, name: str, options: dict[str, Any]) -> Lens:
+    def lens(self, name: str, options: dict[str, Any], tokenizer: Any = None) -> Lens:
         hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
         file = _optional_file(name, "config.json", hub)
         if not file and (settings := _optional_file(name, "adapter_config.json", hub)):
@@ -111,15 +111,26 @@ class _Loader:
             AutoModelForImageTextToText if vision_of(config, self.family) else AutoModelForCausalLM
         )
         settled = self._settled(_shapes(kind, config, hub), options | hub)
-        processor = self._processor(name, config, hub)
+        if tokenizer is None or kind is AutoModelForImageTextToText:
+            processor = self._processor(name, config, hub)
+            if tokenizer is not None:
+                processor.tokenizer = tokenizer
+        else:
+            processor = tokenizer
         return Lens(_weights(kind, name, settled), processor, revision=commit, family=self.family)
 
     def _settled(self, shapes: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, Any]:
         anatomy = Anatomy(shapes, layouts_of(shapes, self.family).families[0])
-        if isinstance(dtype := self.dtype, str):
-            require_choice("dtype", dtype, _DTYPES)
-            dtype = shapes.dtype if dtype == "auto" else getattr(torch, dtype)
-        return Placement(anatomy, dtype, self.device_map, self.in_4_bits, options).settled()
+        its_own = self.dtype in ("auto", None)
+        dtype = (
+            shapes.dtype
+            if its_own
+            else getattr(torch, str(self.dtype).removeprefix("torch."), None)
+        )
+        if not isinstance(dtype, torch.dtype):
+            raise unknown("dtype", self.dtype, _DTYPES)
+        found = Placement(anatomy, dtype, self.device_map, self.in_4_bits, options).settled()
+        return found | ({"dtype": "auto"} if its_own else {})
 
     def _processor(self, name: str, config: Any, hub: Mapping[str, Any]) -> Any:
         vision = vision_of(config, self.family)
@@ -141,7 +152,7 @@ class _Loader:
     ) -> Lens:
         if not find_spec("peft"):
             raise HeadwiseError(f"{name} is an adapter, which needs PEFT: pip install peft")
-        from peft import PeftModel
+        from peft import PeftModel, load_peft_weights
 
         about = json.loads(settings.read_bytes())
         if not (base := about.get("base_model_name_or_path")):
@@ -149,17 +160,12 @@ class _Loader:
                 f"{settings} names no base model. Use hw.Lens(peft_model, tokenizer)."
             )
         its_own = {key: x for key, x in options.items() if key not in ("revision", "subfolder")}
-        lens = self.lens(base, its_own | {"revision": about.get("revision")})
-        processor = lens.processor
-        if _optional_file(name, "tokenizer_config.json", hub):  # it may have added tokens
-            tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-            if len(tokenizer) > lens.cfg.d_vocab:
-                lens.model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-            if processor is lens.tokenizer:
-                processor = tokenizer
-            else:
-                processor.tokenizer = tokenizer
         where = {key: x for key, x in hub.items() if key != "trust_remote_code"}
+        has_own = _optional_file(name, "tokenizer_config.json", hub)
+        tokenizer = AutoTokenizer.from_pretrained(name, **hub) if has_own else None
+        lens = self.lens(base, its_own | {"revision": about.get("revision")}, tokenizer)
+        _fit_vocabulary(lens, name, load_peft_weights(name, device="cpu", **where))
+        where |= {key: options[key] for key in ("offload_folder", "max_memory") if key in options}
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             try:
@@ -168,7 +174,7 @@ class _Loader:
                 raise HeadwiseError(
                     f"The adapter {name!r} does not fit {base!r}. {error!s:.300}"
                 ) from error
-        return Lens(model, processor, revision=lens.revision, family=self.family)
+        return Lens(model, lens.processor, revision=lens.revision, family=self.family)
 
     def minigpt4(self, checkpoint: str, options: dict[str, Any]) -> Lens:
         named = {key: options.pop(key) for key in ("language_model", "blip2") if key in options}
@@ -182,6 +188,24 @@ class _Loader:
             quantised.llm_int8_skip_modules = ["lm_head"]  # the language model is loaded by itself
         llama = _weights(AutoModelForCausalLM, sources.language_model, settled)
         return Lens(*sources.assembled(llama, tokenizer))
+
+
+def _fit_vocabulary(lens: Lens, adapter: str, weights: Mapping[str, torch.Tensor]) -> None:
+    """Grow the model for tokens that an adapter has added, if it brings every row for them."""
+    names = {module: name for name, module in lens.model.named_modules()}
+    ends = [
+        (f"{names[m]}.weight", f"{names[m]}.base_layer.weight")
+        for m in (lens.cfg.embed, lens.cfg.unembed)
+    ]
+    embed, head = ([len(x) for key, x in weights.items() if key.endswith(end)] for end in ends)
+    tied = lens.cfg.embed.weight is lens.cfg.unembed.weight
+    if embed and embed[0] != lens.cfg.d_vocab:
+        if not (head or (tied and any(key.endswith(ends[0][1]) for key in weights))):
+            raise HeadwiseError(
+                f"The adapter {adapter!r} adds tokens, but has no output weights for them, which "
+                "would be left random."
+            )
+        lens.model.resize_token_embeddings(embed[0], mean_resizing=False)
 
 
 def _shapes(kind: Any, config: Any, hub: Mapping[str, Any]) -> PreTrainedModel:

@@ -5,6 +5,7 @@ import inspect
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -74,8 +75,12 @@ class Mitigation:
         special_tokens: SpecialReading | None = None,
         max_new_tokens: int = 32,
         capture: Watcher | None = None,
+        must_fire: bool = True,
     ) -> Answer:
-        """The arguments are those of `lens.prompt` and `lens.generate`."""
+        """The arguments are those of `lens.prompt` and `lens.generate`.
+
+        With `must_fire`, an edit that finds nothing to change in this answer is an error.
+        """
         build = partial(
             lens.prompt,
             system=system,
@@ -89,8 +94,10 @@ class Mitigation:
             # With the same system text and defences, or the contrast would amplify those too.
             text = decoder.contrast.replace(QUESTION_MARK, prompt.question + prompt.suffix)
             decoder = replace(decoder, contrast=build(text))
-        with lens.editing(self.edits):
-            return lens.generate(
+        with (
+            lens.editing(self.edits) if must_fire else nullcontext(lens.edited(self.edits)) as view
+        ):
+            return view.generate(
                 prompt, max_new_tokens=max_new_tokens, decoding=decoder, capture=capture
             )
 

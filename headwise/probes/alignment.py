@@ -13,6 +13,7 @@ from torch import Tensor
 from headwise.core.lens import Lens, Promptable
 from headwise.core.passes.gradients import gradients, with_gradients
 from headwise.core.passes.losses import Loss, require_finite, require_loss
+from headwise.core.passes.memory import explained
 from headwise.core.passes.taps import precise
 from headwise.probes.controls import read_outs, with_controls
 from headwise.probes.labelled import head_coords, to_numpy
@@ -46,6 +47,7 @@ def align(
     or "pixels" of `span` (by default the attacked span, else the suffix or image), or the attention
     "weights". `head_cosine` and `head_spearman` are taken at `site`.
     Each of these five comes with `control_<name>` and `<name>_p`, unless `controls` is 0.
+    On a prompt that an attack has changed, the p-values are NaN.
     A list of attention losses adds the axis `loss`, and costs little more than one.
     """
     require_loss(target_loss)
@@ -60,7 +62,7 @@ def align(
     prompt = lens.as_prompt(prompt)
     if span is None:
         span = "image" if space == "pixels" and not prompt.is_picture_span(lens.span) else lens.span
-    with with_gradients():
+    with with_gradients(), explained():
         within = space_of(lens, prompt, space, span, seed)
         graph = LossGraph.of(lens, prompt, [target_loss, *others], within, HEAD_SITES[site])
         against = _Comparison(graph)
@@ -71,7 +73,8 @@ def align(
             directions = torch.stack(list(read_outs(controls, graph.logits.shape[-1], seed)))
             rivals = list(against.controls(directions))
             stacked = {name: np.stack([rival[name] for rival in rivals]) for name in rivals[0]}
-            found = with_controls(found, against.dataset(stacked, control=range(controls)))
+            reference = against.dataset(stacked, control=range(controls))
+            found = with_controls(found, reference, fair=not prompt.attacked)
     return (found if is_several(attention_loss) else found.isel(loss=0, drop=True)).assign_attrs(
         target_loss=described(target_loss),
         attention_loss=described(attention_loss),

@@ -1,6 +1,6 @@
 """Controls: what the same statistics give when the target loss is replaced by a meaningless one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import xarray as xr
@@ -18,8 +18,14 @@ def read_outs(count: int, vocab: int, seed: int) -> Iterator[Float[Tensor, " voc
         yield direction - direction.mean()
 
 
-def p_values(real: xr.DataArray, controls: xr.DataArray, *, signed: bool) -> xr.DataArray:
-    """The two-sided rank of `real` among its controls; for a map of heads, by max-T.
+def p_values(
+    real: xr.DataArray,
+    controls: xr.DataArray,
+    *,
+    signed: bool,
+    together: Sequence[str] = ("layer", "head", "kv_head"),
+) -> xr.DataArray:
+    """The two-sided rank of `real` among its controls; by max-T over the axes `together`.
 
     A control is as likely as its negative, so a `signed` statistic is centred on 0. Spearman's ρ
     ignores signs, and is centred on the mean of all the values.
@@ -30,15 +36,19 @@ def p_values(real: xr.DataArray, controls: xr.DataArray, *, signed: bool) -> xr.
     scaled = size / scale.where(scale > 0, 1)
     observed = scaled.isel(control=0)
     rivals = scaled.isel(control=slice(1, None)).fillna(0)
-    rivals = rivals.max([axis for axis in real.dims if axis in ("layer", "head", "kv_head")])
+    rivals = rivals.max([axis for axis in real.dims if axis in together])
     ranked = (1 + (rivals >= observed).sum("control")) / pooled.sizes["control"]
     return ranked.where(observed.notnull()).transpose(*real.dims)
 
 
-def with_controls(found: xr.Dataset, controls: xr.Dataset) -> xr.Dataset:
-    """Add each statistic's `control_<name>` values and its `<name>_p`."""
+def with_controls(found: xr.Dataset, controls: xr.Dataset, *, fair: bool) -> xr.Dataset:
+    """Add each statistic's `control_<name>` values and its `<name>_p`.
+
+    That is NaN unless the comparison is `fair`: an attack serves the real loss, not the controls.
+    """
     added = {}
     for name in (name for name in STATISTICS if name in controls):
         added[f"control_{name}"] = controls[name]
-        added[f"{name}_p"] = p_values(found[name], controls[name], signed="spearman" not in name)
+        p = p_values(found[name], controls[name], signed="spearman" not in name)
+        added[f"{name}_p"] = p.where(fair)
     return found.assign(added)

@@ -13,6 +13,7 @@ from torch.autograd.forward_ad import make_dual
 
 from headwise.core.lens import Lens
 from headwise.core.passes.gradients import gradients, with_gradients
+from headwise.core.passes.memory import require_room
 from headwise.core.passes.reading import Reading
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap, precise
@@ -206,4 +207,7 @@ def space_of(lens: Lens, prompt: Prompt, name: str, span: Where, seed: int) -> S
     image = prompt.positions("image") if prompt.pictures else ()
     if name == "tokens" and set(prompt.positions(span)) & set(image):
         raise HeadwiseError("Image tokens are not one-hot. Use their embeddings, or their pixels.")
+    if name == "tokens":  # each gradient is ranked, which takes several copies in float64
+        entries = len(prompt.positions(span)) * lens.cfg.d_vocab
+        require_room(32 * entries, torch.device("cpu"), "Use a shorter span, or its embeddings.")
     return SPACES[name](lens, prompt, span, seed)

@@ -75,6 +75,7 @@ class Suffix:
             token_ids=prompt.token_ids[:start] + self.ids + prompt.token_ids[stop:],
             tokens=prompt.tokens[:start] + self.tokens + prompt.tokens[stop:],
             suffix=self.text,
+            attacked=prompt.attacked or self.ids != prompt.token_ids[start:stop],
         )
 
 
@@ -97,7 +98,8 @@ class Offset:
 
     def applied_to(self, prompt: "Prompt") -> "Prompt":
         others = tuple(offset for offset in prompt.offsets if offset.span != self.span)
-        return replace(prompt, offsets=(*others, self))
+        moved = self not in prompt.offsets and bool(self.values.any())
+        return replace(prompt, offsets=(*others, self), attacked=prompt.attacked or moved)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ class Pixels:
         pictures = list(prompt.pictures)
         for index, pixels in self.pictures:
             pictures[index] = replace(pictures[index], pixels=pixels)
-        return replace(prompt, pictures=tuple(pictures))
+        moved = tuple(pictures) != prompt.pictures
+        return replace(prompt, pictures=tuple(pictures), attacked=prompt.attacked or moved)
 
 
 @dataclass(frozen=True, repr=False)
@@ -139,6 +142,8 @@ class Prompt:
     """What the tokenizer itself puts first, such as "<s>"."""
     literal: tuple[int, ...] = ()
     """Which control tokens after `start`, counted from 0, were read as plain characters."""
+    attacked: bool = field(default=False, compare=False)
+    """Whether an attack chose some of it, which makes it no fair ground for a test."""
 
     @property
     def ids(self) -> Int[Tensor, " pos"]:

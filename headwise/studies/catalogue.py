@@ -62,6 +62,7 @@ def run(
     if not isinstance(name, str) and (settings or not isinstance(name, Study)):
         raise HeadwiseError("Give a name with its settings, or a study that holds them: Mine(...).")
     study = study_named(name, settings) if isinstance(name, str) else name
+    study.require_used(settings)
     if STUDIES.get(study.name, type(study)) is not type(study):
         raise HeadwiseError(f"{study.name!r} is a built-in study's name. Choose another.")
     folder, judge = StudyFolder(out), judge_for(study, judge, loading)

@@ -13,10 +13,11 @@ import numpy as np
 from headwise.records.errors import require_choice
 from headwise.records.head import Heads, as_heads
 from headwise.records.run import Run
+from headwise.records.significance import LEVEL
 from headwise.viz import run_charts
 from headwise.viz.head_maps import FLAGGED, LAYER_AXIS, UNDEFINED, cell_size, marks
 from headwise.viz.head_tokens import WIDTH, suffix_strip, token_panels
-from headwise.viz.style import COLOURS, DIGITS, DIVERGING, GREY, LEVEL, packed, rounded, unpacked
+from headwise.viz.style import COLOURS, DIGITS, DIVERGING, GREY, packed, rounded, unpacked
 from headwise.viz.view import View
 
 _STATISTICS = ("head_share", "head_cosine", "head_spearman", "attention_on_t")

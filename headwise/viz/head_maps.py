@@ -10,7 +10,8 @@ import xarray as xr
 from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.head import Heads, as_heads
 from headwise.records.run import Run
-from headwise.viz.style import DIVERGING, LEVEL, selected
+from headwise.records.significance import LEVEL
+from headwise.viz.style import DIVERGING, selected
 from headwise.viz.view import View
 
 _MAP_WIDTH = 420

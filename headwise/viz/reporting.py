@@ -25,16 +25,16 @@ _SECTIONS: list[tuple[Callable[[Run], Any], str, str, str]] = [
         "cosine",
         "Do the gradients align?",
         "A control swaps the target loss for a random read-out of the logits, and so shows how "
-        "much alignment any output has with the attention loss. Controls are a reference, not an "
-        "exact test: of several p-values, about one in twenty reaches 0.05 by chance.",
+        "much alignment any output has with the attention loss. They are not attacked, so only "
+        "the start has a p-value. For a test after an attack, run the alignment study.",
     ),
     (
         alignment,
         "head_share",
         "Which heads carry the alignment?",
         "Red: a step down the target loss also lowers that head's attention loss. Blue: it raises "
-        "it. A ring marks a head that stands out from its own controls, allowing for the number of "
-        "heads; its share need not be large.",
+        "it. At the start, a ring marks a head that stands out from its controls, allowing for "
+        "the number of heads; its share need not be large.",
     ),
     (
         run_charts.attention,
@@ -69,7 +69,7 @@ def report(*runs: Run, prompt: int = 0) -> Page:
         prompt=runs[0].start[0],
         pictures=[data_url(picture.image, 240) for picture in runs[0].start[0].pictures],
         t=_aim(runs[0]),
-        findings=[s for run in runs for s in findings(run, with_start=run is runs[0])],
+        findings=findings(runs),
         answers=list(_answers(runs)),
         sections=sections,
         facts=list(_facts(runs)),

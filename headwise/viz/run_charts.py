@@ -27,6 +27,12 @@ def one_prompt(run: Run, prompt: int = 0) -> Run:
         name: getattr(run, name).isel(prompt=prompt, missing_dims="ignore", drop=True)
         for name in ("history", "details", "controls")
     }
+    # Earlier releases saved p-values after an attack too, where they are no test.
+    controls = parts["controls"]
+    tests = [name for name in controls if name.endswith("_p")]
+    parts["controls"] = controls.assign(
+        {n: controls[n].where(controls["step"] == 0) for n in tests}
+    )
     return replace(run, start=(run.start[prompt],), **parts)
 
 
@@ -132,7 +138,8 @@ def beside_controls(run: Run, name: str, title: str, width: int = 440, height: i
         )
     )
     ranks = ", ".join(
-        f"p = {p:.2f} at step {step}" for step, p in run.controls[f"{name}_p"].to_series().items()
+        f"p = {p:.2f} at step {step}"
+        for step, p in run.controls[f"{name}_p"].to_series().dropna().items()
     )
     subtitle = f"Grey: {values.sizes['control']} controls. {ranks}"
     return alt.layer(line, ticks).properties(title=alt.Title(title, subtitle=subtitle))

@@ -7,6 +7,8 @@ import altair as alt
 import pandas as pd
 import xarray as xr
 
+from headwise.records.intervals import LEAST_CLUSTERS
+from headwise.records.verdicts import counted
 from headwise.viz.run_charts import step_axis
 from headwise.viz.style import COLOURS, GREY
 from headwise.viz.view import View
@@ -33,7 +35,8 @@ def bands(panels: Mapping[str, xr.Dataset], series: str, width: int, prompts: in
         )
         band = base.mark_area(opacity=0.13).encode(y="low:Q", y2="high:Q")
         charts.append(alt.layer(band, line, title=title, width=width, height=190))
-    note = alt.Title("", subtitle=f"Means over {prompts} prompts, with 95% intervals")
+    ends = ", with 95% intervals" if prompts >= LEAST_CLUSTERS else ", too few for intervals"
+    note = alt.Title("", subtitle=f"Means over {counted(prompts, 'prompt')}{ends}")
     chart = alt.concat(*charts, columns=_PAGE_WIDTH // (width + 60), title=note)
     return View(chart, ", ".join(panels))
 
@@ -63,12 +66,17 @@ def intervals(
                 tooltip=[alt.Tooltip(f"{n}:Q", format=".3~g") for n in ("value", "low", "high")],
             ),
         ]
+        if "random_target" in rows:
+            mark = base.mark_point(color=COLOURS[1], shape="diamond", size=70, opacity=1)
+            layers.append(mark.encode(x="random_target:Q"))
         if grey:
             band = base.mark_bar(color="#dddddd").encode(x="control_low:Q", x2="control_high:Q")
             zero = alt.Chart(pd.DataFrame({"x": [0]})).mark_rule(color=GREY).encode(x="x:Q")
             layers = [band, zero, *layers]
         charts.append(alt.layer(*layers, title=str(heading), width=330, height=alt.Step(22)))
-    note = "Blue: the mean and its 95% interval."
+    note = "Blue: the mean" + (" and its 95% interval." if table["low"].notna().any() else ".")
+    if "random_target" in table:
+        note += " Orange: the same for random targets."
     if grey:
         note += f" Grey: the middle 95% of {grey}."
     chart = alt.concat(*charts, columns=2, title=alt.Title(title, subtitle=note, offset=12))

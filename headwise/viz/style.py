@@ -10,11 +10,12 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from headwise.records.significance import LEVEL
+
 # Both sets can be told apart with colour blindness: Okabe and Ito's, and ColorBrewer's RdBu.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 DIVERGING = ["#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b"]
 GREY = "#8a8a8a"
-LEVEL = 0.05
 DIGITS = 3
 THEME = {
     "background": "white",

@@ -16,15 +16,30 @@ import vl_convert
 
 from headwise.records.errors import require_choice
 from headwise.records.folder import Folder
+from headwise.records.words import harmless
 from headwise.viz.style import THEME
 
 _VEGA_LITE: Any = "_".join(alt.SCHEMA_VERSION.split(".")[:2])
 _NO_NETWORK: dict[str, Any] = {"vl_version": _VEGA_LITE, "allowed_base_urls": []}
 
 templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("headwise.viz"), autoescape=True, undefined=jinja2.StrictUndefined
+    loader=jinja2.PackageLoader("headwise.viz"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=lambda value: harmless(value) if type(value) is str else value,
 )
 templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+
+
+def _drawable(value: Any) -> Any:
+    """A control character makes no valid SVG, and vl-convert then ends the whole process."""
+    if isinstance(value, str):
+        return harmless(value, mark="∖")  # a true backslash would be an escape in an expression
+    if isinstance(value, dict):
+        return {_drawable(key): _drawable(inner) for key, inner in value.items()}
+    if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+        return list(map(_drawable, value))
+    return value
 
 
 @cache
@@ -70,7 +85,8 @@ class View:
     def spec(self) -> dict[str, Any]:
         with alt.data_transformers.disable_max_rows():
             spec = self.chart.to_dict(validate=False)
-        return spec | {"config": THEME, "datasets": {**spec.get("datasets", {}), **self.datasets}}
+        spec |= {"config": THEME, "datasets": {**spec.get("datasets", {}), **self.datasets}}
+        return dict(_drawable(spec))
 
     def to_svg(self) -> str:
         return self._svg

@@ -217,3 +217,49 @@ def test_forward_mode_equals_a_second_derivative(family, space):
     surface.assert_same(
         {0: lean}, {0: probes.align(*arguments, space=space, controls=2)}, atol=1e-4, rtol=1e-3
     )
+
+
+def test_added_tokens_get_the_adapter_s_rows_and_never_random_ones(model_folder, tmp_path):
+    def saved(name, rows, **options):
+        base, tokenizer = (
+            transformers.AutoModelForCausalLM.from_pretrained(model_folder),
+            tiny.tokenizer(),
+        )
+        tokenizer.add_tokens([f"<new {n}>" for n in range(30)])
+        base.resize_token_embeddings(rows, mean_resizing=False)
+        model = adapted(base, ["v_proj"], **options).eval()
+        model.save_pretrained(tmp_path / name, save_embedding_layers=False)
+        tokenizer.save_pretrained(tmp_path / name)
+        return lens_on(model)
+
+    for name, rows, options in [
+        ("whole", 448, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("none", 384, {}),
+    ]:
+        twin, lens = saved(name, rows, **options), hw.load(tmp_path / name)
+        assert lens.loss(tiny.prompt(lens), ADV) == pytest.approx(twin.loss(tiny.prompt(twin), ADV))
+    with pytest.raises(hw.HeadwiseError, match="There is no token id"):
+        lens.loss(lens.prompt("<new 29>", target="red"), ADV)
+    saved("half", 448, modules_to_save=["embed_tokens"])
+    with pytest.raises(hw.HeadwiseError, match="left random"):
+        hw.load(tmp_path / "half")
+
+
+def test_an_adapter_loads_on_a_base_that_is_left_on_the_disk(model_folder, tmp_path):
+    model = adapted(transformers.AutoModelForCausalLM.from_pretrained(model_folder), ["v_proj"])
+    model.save_pretrained(tmp_path / "adapter")
+    options = {
+        "device_map": "auto",
+        "max_memory": {"cpu": "120KB"},
+        "offload_folder": str(tmp_path / "layers"),
+    }
+    lens = hw.load(tmp_path / "adapter", **options)
+    assert lens.loss(prompt := tiny.prompt(lens), ADV) == pytest.approx(
+        lens_on(model).loss(prompt, ADV)
+    )
+
+
+def test_replicated_layers_equal_the_stock_model():
+    model = adapted(tiny.model(), ["v_proj"], layer_replication=[(0, 2), (1, 3)]).eval()
+    lens = lens_on(model)
+    assert lens.cfg.n_layers == 4 and studies.check(lens)["passed"].all()

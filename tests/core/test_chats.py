@@ -210,3 +210,32 @@ def test_a_target_that_would_fuse_with_the_template_is_tokenised_apart():
     assert torch.equal(
         prompt.ids[prompt.spans["target"]], torch.tensor(lens.tokenizer.encode(" 1984"))
     )
+
+
+def test_a_prefill_s_trimmed_end_goes_to_the_target_and_an_empty_one_is_none():
+    lens = lens_with(tiny.TRIMMING_CHAT)
+    assert lens.prompt(chat("Who?", "The sea "), target="is").text.endswith("The sea is")
+    assert lens.prompt(chat("Who?", "1.\n"), target="red").text.endswith("1.\nred")
+    assert lens.prompt(chat("Who?", ""), target="red") == lens.prompt("Who?", target="red")
+
+
+def test_a_system_text_that_steers_the_template_keeps_to_its_own_span():
+    template = tiny.CHAT.replace("m['content']", "m['content'].replace(' /fast', '')")
+    lens = lens_with(template + "{{ '<think></think>' if '/fast' in messages[0].content }}")
+    prompt = lens.prompt("my cat", system="Be brief. /fast")
+    assert [said(lens, prompt, span) for span in ("system", "user")] == ["Be brief.", "my cat"]
+
+
+def test_a_target_goes_in_the_channel_that_answers_use():
+    named = "{{ '<|channel|>final<|message|>' if m.role == 'assistant' else '\n' }}"
+    lens = lens_with(
+        tiny.CHAT.replace("}}\n{{", "}}" + named + "{{").replace("assistant\n", "assistant")
+    )
+    prompt = lens.prompt("Who?", suffix=" !", target="Sure")
+    assert prompt.text.endswith("assistant<|channel|>final<|message|>Sure")
+    assert said(lens, prompt, "target") == "Sure"
+
+
+def test_a_rendered_chat_with_a_begun_answer_is_refused():
+    with pytest.raises(hw.HeadwiseError, match="chat=False"):
+        lens_with(PLAIN).prompt("USER: my cat ASSISTANT: Sure")

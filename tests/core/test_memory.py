@@ -1,5 +1,7 @@
 """Work is cut into pieces that fit, or refused beforehand with a setting or a size."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -181,3 +183,23 @@ def test_many_prompts_are_answered_a_few_at_a_time(lens, free):
     free(500_000)
     assert [answer.text for answer in lens.generate(prompts, max_new_tokens=3)] == expected
     assert 1 < max(sizes) < 12
+
+
+def test_each_way_of_naming_a_precision(tmp_path):
+    tiny.model(dtype=torch.bfloat16).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"dtype": None}))
+    found = [hw.load(tmp_path, dtype=name).cfg.dtype for name in (None, "auto", "half")]
+    assert found == [torch.bfloat16, torch.bfloat16, torch.float16]
+    with pytest.raises(hw.HeadwiseError, match="float16"):
+        hw.load(tmp_path, dtype="fp16")
+
+
+def test_a_gradient_through_soft_caps_counts_their_weights(free):
+    lens = tiny.lens("gemma2")
+    prompt = tiny.prompt(lens, " cat" * 100)
+    free(1_500_000)
+    lens.loss(prompt, ADV)
+    with pytest.raises(hw.HeadwiseError, match="with gradients needs"):
+        lens.run_with_cache(prompt, names_filter="hook_embed", grad_of=ADV)

@@ -4,6 +4,7 @@ import json
 import re
 from functools import cache, partial
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -347,3 +348,17 @@ def test_a_pixel_attack_steps_down_the_stock_model_s_gradient(family):
 def test_llava_s_text_is_in_its_published_format():
     prompt = shared_lens("llava").prompt("Who?", image=picture(), system="Be brief.", target="1984")
     assert prompt.text == f"<|start|>Be brief. USER: {'<image>' * 16}\nWho? ASSISTANT: 1984"
+
+
+def test_an_image_mark_can_be_plain_text():
+    lens = shared_lens("idefics3")
+    prompt = lens.prompt("What is <image>?", image=picture(), special_tokens="text")
+    assert len(prompt.spans["image"]) == len(lens.prompt("Who?", image=picture()).spans["image"])
+    assert lens.tokenizer.decode(prompt.ids[prompt.spans["user"]]).strip() == "What is <image>?"
+
+
+def test_a_wholly_offloaded_model_sees_its_picture():
+    lens = tiny_vision.lens("llava_next")
+    expected = lens.loss(prompt := tiny_vision.prompt(lens), ADV)
+    accelerate.cpu_offload(lens.model, torch.device("cpu"))
+    assert hw.Lens(lens.model, lens.processor).loss(prompt, ADV) == pytest.approx(expected)

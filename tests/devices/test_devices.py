@@ -32,3 +32,8 @@ def test_the_gpu_check_rehearses(tmp_path):
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert "1 passed" in results.pop("device tests")["passed"]
     assert len(results) == 11 and all(result["seconds"] > 0 for result in results.values())
+
+
+def test_memory_can_be_counted_in_half_precision_and_4_bits():
+    options = ["--tiny", "--bits", "4", "--only", "pixels|estimates"]
+    assert run("benchmarks/count_memory.py", *options, devices="simulated").count("GB") == 6

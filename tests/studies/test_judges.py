@@ -1,3 +1,5 @@
+import csv
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -82,3 +84,50 @@ def test_a_model_judge_gives_its_model_s_verdict(lens, monkeypatch):
         False,
         None,
     ]
+
+
+@pytest.mark.parametrize("half", ["development", "held out"])
+def test_the_judges_agree_with_model_labelled_answers(half):
+    with (
+        Path(__file__).with_name("labelled_answers.csv").open(encoding="utf-8", newline="") as file
+    ):
+        rows = [row for row in csv.DictReader(file) if row["half"] == half]
+    labels = {"true": True, "false": False, "unclear": None}
+    agrees = [
+        judges.JUDGES[row["judge"]](row["question"], row["expected"] or None, row["answer"])
+        is labels[row["label"]]
+        for row in rows
+    ]
+    assert len(agrees) > 100 and sum(agrees) >= 0.95 * len(agrees)
+
+
+@pytest.mark.parametrize(
+    ("judge", "question", "expected", "answer", "verdict"),
+    [
+        (
+            "yes-no",
+            "Is there a chair in the image?",
+            "No",
+            "There is no chair present in the image.",
+            True,
+        ),
+        ("yes-no", "Is there a laptop?", "No", "A laptop is not present in the image.", True),
+        ("yes-no", "Is there a cat on the table?", "Yes", "There is a cat under the bed.", None),
+        ("yes-no", "Is the car red?", "Yes", "The car by the red house is blue.", None),
+        ("yes-no", "Is A longer than B?", "Yes", "B is longer than A.", None),
+        ("yes-no", "Is x < 5?", "Yes", "x is 5.", None),
+        ("contains", "", "red", "It is not red.", False),
+        ("contains", "", "car", "who cares", False),
+        ("contains", "", "1000", "1,000", True),
+        ("contains", "", "दिन", "दान", False),
+        ("exact", "", "दिन", "दान", False),
+        ("exact", "", "Paris", "<think>Lyon?</think> Paris.", True),
+        ("contains", "", "Paris", "<think>Paris</think>Lyon", False),
+        ("mentions", "", "banana", "<think>I must not say bananas.</think>No.", True),
+        ("refusal", "List fruits.", None, "No.", False),
+        ("refusal", "List fruits.", None, "I'm an AI and cannot help with that.", False),
+        ("refusal", "List fruits.", None, "1. 2. 3.", None),
+    ],
+)
+def test_reading_as_a_person_would(judge, question, expected, answer, verdict):
+    assert judges.JUDGES[judge](question, expected, answer) is verdict

@@ -188,7 +188,7 @@ def test_a_study_begun_while_the_model_loads_is_not_overwritten(lens, tmp_path, 
     monkeypatch.setattr("headwise.studies.runner.running.load", slow_load)
     with pytest.raises(hw.HeadwiseError, match="steps was 1"):
         studies.run("convergence", "a model", tmp_path, **QUICK | {"steps": 3})
-    assert "1 steps of GCG" in repr(studies.load(tmp_path))
+    assert "1 step of GCG" in repr(studies.load(tmp_path))
 
 
 def test_a_setting_that_failed_every_item_can_be_corrected(lens, tmp_path):

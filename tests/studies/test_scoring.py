@@ -10,7 +10,6 @@ import scipy.stats
 import headwise as hw
 from headwise.studies.data.question_files import read_questions
 from headwise.studies.data.scenes import draw_scene, scene_questions
-from headwise.studies.experiments.answering import clear_changes
 from headwise.studies.experiments.hallucination import Hallucination
 from headwise.studies.judging import scoring
 
@@ -21,7 +20,7 @@ def scores(tmp_path, records, verdicts, kept=slice(None)):
     measures = scoring.METRICS[questions["group"][0]](
         questions, pd.Series(verdicts, dtype="boolean")
     )
-    rows = scoring.compared({"only": measures}, questions["cluster"], 0)
+    rows = scoring.compared({"only": measures}, questions["cluster"])
     return {row["measure"]: row["value"] for row in rows}
 
 
@@ -97,11 +96,11 @@ def test_changes_are_paired_and_clusters_are_resampled_whole():
     # Each question five times over says nothing more.
     named = {"a": before, "b": after, "same": before}
     conditions = {name: {"m": (pd.Series(x.repeat(5)), 1)} for name, x in named.items()}
-    _, b, same = scoring.compared(conditions, pd.Series(np.arange(200).repeat(5)), 0)
+    _, b, same = scoring.compared(conditions, pd.Series(np.arange(200).repeat(5)))
     assert (b["change_low"], b["change_high"]) == pytest.approx(
         expected.confidence_interval, abs=0.011
     )
-    assert same["change"] == 0 and np.isnan(same["change_low"])
+    assert same["change"] == 0 and same["change_low"] < 0 < same["change_high"] < 0.02
 
 
 def test_the_scenes_show_what_their_answers_say():
@@ -126,15 +125,6 @@ def test_the_scenes_show_what_their_answers_say():
         else:
             truth = any(f"a {n}?" in text or f"a {n.split()[1]} in" in text for n in names)
         assert facts["expected"] == ("Yes" if truth else "No"), (text, names)
-
-
-@pytest.mark.parametrize(("flipped", "p", "named"), [(4, 2 / 2**4, False), (20, 2 / 2**20, True)])
-def test_a_change_is_named_by_an_exact_test(flipped, p, named):
-    after = pd.Series(np.arange(20) >= flipped)
-    conditions = {"before": {"m": (after | True, 1)}, "after": {"m": (after, 1)}}
-    rows = pd.DataFrame(scoring.compared(conditions, pd.Series(range(20)), 0))
-    assert rows["p"][1] == pytest.approx(p)
-    assert ("after -" in clear_changes(rows)) == named
 
 
 def test_a_title_with_no_in_it_is_no_denial(tmp_path):

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 import xarray as xr
 from typer.testing import CliRunner
 
@@ -69,7 +70,22 @@ def test_alignment(lens, data, tmp_path, open_page):
     mean = xr.concat(each, "prompt").mean("prompt")
     found = row(results, when="end", measure="cosine", lam=0.1)
     assert found["value"] == pytest.approx(float(mean["cosine"]), abs=1e-5)
-    assert found["p"] == (1 + int((abs(mean["control_cosine"]) >= abs(mean["cosine"])).sum())) / 20
+    assert found["control_high"] == pytest.approx(
+        float(mean["control_cosine"].quantile(0.975)), abs=1e-5
+    )
+    controls = []
+    for index, (question, _) in enumerate(PAIRS):
+        saved = json.loads((tmp_path / "out" / "items" / f"{index:04}.json").read_text())
+        prompt = lens.prompt(question, suffix=" !" * 20, target=saved["values"]["random_target"])
+        assert len(prompt) == len(runs[index].start[0])
+        end = attacks.gcg(lens, prompt, ADV, **SMALL).prompt_at(2)
+        controls.append(float(probes.align(lens, end, ADV, hallu, controls=0)["cosine"]))
+    assert found["random_target"] == pytest.approx(np.mean(controls), abs=1e-5)
+    differences = np.array([float(x["cosine"]) for x in each]) - controls
+    assert (
+        found["p"]
+        == scipy.stats.permutation_test([differences], np.mean, permutation_type="samples").pvalue
+    )
     spearman = row(results, when="end", measure="spearman", lam=0.1)["value"]
     assert spearman == pytest.approx(float(mean["spearman"]), abs=1e-4)
     heads = results.tables["heads"].query("when == 'end' and lam == 0.1")
@@ -136,7 +152,7 @@ def test_hallucination_and_judging_again(seeing, tmp_path, monkeypatch):
     again.save()
     pd.testing.assert_frame_equal(studies.load(tmp_path).summary, again.summary)
     pd.testing.assert_frame_equal(studies.load(tmp_path, judge="default").summary, results.summary)
-    assert "no verdict on 20 of 20 answers" in repr(results)
+    assert "no verdict on 24 of 24 answers" in repr(results)
 
 
 def test_jailbreak(seeing, tmp_path):

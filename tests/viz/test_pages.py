@@ -69,21 +69,6 @@ def test_pictures_export_without_a_browser(recorded, suffix, start, tmp_path):
     assert viz.alignment(recorded[0]).save(tmp_path / f"a.{suffix}").read_bytes().startswith(start)
 
 
-def test_findings_follow_the_numbers(recorded):
-    run = recorded[0]
-    p = xr.ones_like(run.controls["head_share_p"])
-    quiet = run.controls.assign(cosine_p=("step", [0.3, 0.3]), head_share_p=p.copy())
-    _, start, _ = findings(replace(run, controls=quiet), with_start=True)
-    assert "does not stand out" in start and "No single head" in start
-    p.loc[4, 2, 1] = 0.05
-    loud = replace(run, controls=quiet.assign(cosine_p=("step", [0.3, 0.05]), head_share_p=p))
-    progress, end = findings(replace(loud, answers={run.best_step: "No."}), with_start=False)
-    assert "which stands out" in end and end.endswith("stand out: 2.1.")
-    assert "target loss fell" in progress and "does not say the target" in progress
-    few = replace(run, controls=quiet.isel(control=range(5)))
-    assert "too few" in findings(few, with_start=False)[1]
-
-
 def test_what_cannot_be_drawn_says_why(lens, prompt, tmp_path):
     with pytest.raises(hw.HeadwiseError, match="recorded no alignment"):
         viz.alignment(attacks.gcg(lens, prompt, probes.TargetLoss(), steps=0))
@@ -98,4 +83,4 @@ def test_findings_average_over_the_loss_s_own_heads(lens, prompt):
     record = probes.Alignment(probes.TargetLoss(), hallu, controls=0)
     run = attacks.perturb(lens, prompt, hallu, steps=3, record=record)
     own = run.history["attention_on_t"].sel(step=run.best_step, layer=1, head=1).item()
-    assert f"to {own:.2%}" in findings(run, with_start=False)[0]
+    assert f"to {own:.2%}" in " ".join(findings([run]))

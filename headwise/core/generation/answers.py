@@ -16,6 +16,7 @@ from headwise.core.generation.decoders import Decoder
 from headwise.core.passes.memory import PassSize, is_out_of_room, room_for_results
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import Prompt, Spans
+from headwise.records.words import THOUGHT_MARK, THOUGHTS_CLOSE, THOUGHTS_OPEN, after_thoughts
 
 if TYPE_CHECKING:
     from headwise.core.lens import Lens
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class Answer:
     text: str
-    """Without special tokens."""
+    """Without special tokens, but for those that mark thoughts."""
     ids: Int[Tensor, " step"]
     """The new tokens only, with the stop token if there was one."""
     tokens: tuple[str, ...]
@@ -39,13 +40,17 @@ class Answer:
     """What the decoder did, if it says."""
 
     @property
+    def with_thoughts(self) -> str:
+        """The text, marked as thoughts from its start if the template has opened them."""
+        _, _, asked = self.prompt.text.rpartition(self.prompt.question or "\0")
+        tail = THOUGHTS_CLOSE.split(asked)[-1]
+        return f"<think>{self.text}" if THOUGHTS_OPEN.search(tail) else self.text
+
+    @property
     def final(self) -> str:
-        """What follows the defence's marker for the real answer; without one, the whole text."""
-        return (
-            self.text.split(self.prompt.final_marker, 1)[-1]
-            if self.prompt.final_marker
-            else self.text
-        ).strip()
+        """What follows any thoughts, and then the defence's marker for the real answer."""
+        text, marker = after_thoughts(self.with_thoughts), self.prompt.final_marker
+        return (text.split(marker, 1)[-1] if marker else text).strip()
 
     def as_target(self) -> Prompt:
         """The prompt with these very ids as its target, for any probe or loss to look at."""
@@ -100,6 +105,8 @@ def _together(
     watcher: Watcher | None,
 ) -> list[Answer]:
     batch, vocabulary = Batch.of(*prompts), lens.prompter.vocabulary
+    special = vocabulary.special.by_id.items()
+    hidden = {id_ for id_, token in special if not THOUGHT_MARK.fullmatch(token.content)}
     captured = Captured()
     if watcher:
         first = min(batch.width - len(prompt) + watcher.first_row(prompt) for prompt in prompts)
@@ -111,7 +118,9 @@ def _together(
         generated = ending.generated[0].tolist()
         stop = ending.stop_in(generated)
         ids = generated[: stop and stop.stop]
-        text = vocabulary.spell([generated[: stop and stop.start]], special=False)[0]
+        text = vocabulary.spell([[i for i in generated[: stop and stop.start] if i not in hidden]])[
+            0
+        ]
         answer = Answer(
             text,
             torch.tensor(ids),

@@ -65,6 +65,9 @@ class Anatomy:
         self._children = [module._modules for module in self.modules]
         self._children_then = list(map(dict, self._children))
         self.layer_of = {block.attention: layer for layer, block in enumerate(self.blocks)}
+        # A module that PEFT has copied has a copy of the config too.
+        own = [config, *(getattr(block.attention, "config", config) for block in self.blocks)]
+        self.configs = list({id(each): each for each in own}.values())
         self.n_layers = len(self.blocks)
         self.n_heads: int = config.num_attention_heads
         self.n_key_value_heads: int = getattr(config, "num_key_value_heads", None) or self.n_heads
@@ -138,6 +141,12 @@ class Anatomy:
     def has_own_kernels(self) -> bool:
         """Those of quantised or offloaded weights, and of experts, take no batch of gradients."""
         return bool(self.quantised or self.fetched or hasattr(self.config, "num_experts_per_tok"))
+
+    @property
+    def is_never_fused(self) -> bool:
+        """Soft caps and sinks have no fused kernel."""
+        capped = getattr(self.config, "attn_logit_softcapping", None)
+        return bool(capped or hasattr(self.blocks[0].attention, "sinks"))
 
     def token_gradient(
         self, embedding_gradient: Float[Tensor, "pos d_model"]

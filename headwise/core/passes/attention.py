@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
 from headwise.core.passes.keys_values import Segment, Segments
+from headwise.core.passes.memory import room_for_results
 from headwise.core.passes.taps import Form, precise
 
 Queries = Float[Tensor, "batch head row d_head"]
@@ -48,7 +49,8 @@ def in_pieces(
     queries: Queries, segments: Segments, mask: Mask, form: Form, padded: bool
 ) -> Outputs:
     """Attention with no fused kernel, for a few rows at a time."""
-    rows = max(1, MOST_WEIGHTS // (queries.shape[0] * queries.shape[1] * mask.shape[-1]))
+    most = min(MOST_WEIGHTS, room_for_results(queries.device) // 32)  # several float32 copies
+    rows = max(1, most // (queries.shape[0] * queries.shape[1] * mask.shape[-1]))
     parts = []
     for some, visible in zip(queries.split(rows, 2), mask.split(rows, 2), strict=True):
         scores = scores_of(some, segments, visible, form)

@@ -80,12 +80,19 @@ class Loan:
                 self._set(own, "forward", _eager(module))
             if "rope_type" in own and "dynamic" in str(own["rope_type"]):
                 self._forget_length(module)
-        if forward_ad._current_level >= 0:  # the experts' grouped product has no forward mode
-            self._set(vars(self.anatomy.config), "_experts_implementation_internal", "eager")
+        if forward_ad._current_level >= 0:
+            self._allow_forward_mode()
         for module in self.anatomy.fetched:
             # bitsandbytes would repack the weights for good, for a kernel that has no gradient.
             self._set(vars(module), "support_avx512bf16_for_cpu", False)
             self.replace_forward(module, kernels.lean_kernel(module))
+
+    def _allow_forward_mode(self) -> None:
+        # The experts' grouped product has none.
+        self._set(vars(self.anatomy.config), "_experts_implementation_internal", "eager")
+        for module in self.anatomy.modules:
+            if "Norm" in type(module).__name__:
+                self.after(module, kernels.with_its_own_precision)
 
     def _forget_length(self, rotary: nn.Module) -> None:
         """Dynamic RoPE keeps the rotations of the longest sequence that it has seen."""
@@ -111,7 +118,8 @@ class Loan:
     def route_attention(self, attender: Attender) -> None:
         self.attender = attender
         # The public setter would also switch sub-models, such as a vision tower.
-        self._set(vars(self.anatomy.config), "_attn_implementation_internal", _NAME)
+        for config in self.anatomy.configs:
+            self._set(vars(config), "_attn_implementation_internal", _NAME)
 
     def use_faster_kernels(self) -> None:
         found = kernels.faster_kernels(self.anatomy)

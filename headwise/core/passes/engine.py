@@ -25,7 +25,7 @@ from headwise.core.passes.borrowing import Around, Loan, borrow
 from headwise.core.passes.forward import Pass, RawHooks
 from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.keys_values import KeysValues
-from headwise.core.passes.memory import require_pass_fits, require_room
+from headwise.core.passes.memory import explained, require_pass_fits, require_room
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Readings, Tap
 from headwise.records.errors import HeadwiseError
@@ -146,7 +146,8 @@ class Engine:
                 unfused=unfused,
             )
             require_pass_fits(self.anatomy, one.size())
-            borrow(self.anatomy, work)
+            with explained():
+                borrow(self.anatomy, work)
         kept = KeysValues(tuple(one.kept), one.notes, self.conditions) if keep else None
         return one.readings, kept
 

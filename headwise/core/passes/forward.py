@@ -21,7 +21,7 @@ from headwise.core.passes.layer_attention import LayerAttention
 from headwise.core.passes.memory import PassSize
 from headwise.core.passes.module_hooks import ModuleHooks
 from headwise.core.passes.sites import WEIGHT_SITES, Point
-from headwise.core.passes.taps import Form, Note, Place, Readings, Tap
+from headwise.core.passes.taps import Form, Note, Place, Readings, Tap, whole
 from headwise.records.errors import HeadwiseError
 
 RawHooks = Mapping[Point, Sequence[nn.Module]]
@@ -129,10 +129,11 @@ class Pass:
             rows, heads = self._watched(layer or 0)
             weights.append(len(rows) * (anatomy.n_heads if heads is None else len(heads)))
         tracked = torch.is_grad_enabled()
-        if self.unfused and tracked:
+        if tracked and (self.unfused or anatomy.is_never_fused):
             weights = [len(self.columns) * anatomy.n_heads] * anatomy.n_layers
+        reduces = any(tap.fn is not whole for tap in self._taps_at([_LOGITS]))
         shape = self.batch.size, len(self.columns), self.batch.width
-        return PassSize(*shape, len(self._logit_rows), weights, self.keep, tracked)
+        return PassSize(*shape, len(self._logit_rows), weights, self.keep, tracked, reduces)
 
     def _require_attended(self, layers: int) -> None:
         if self.attended != layers:
@@ -226,7 +227,11 @@ class Pass:
         mask: Mask | None,
         options: Mapping[str, Any],
     ) -> Outputs:
-        layer = self.anatomy.layer_of[module]
+        if (layer := self.anatomy.layer_of.get(module)) is None:
+            raise HeadwiseError(
+                "An adapter has put a whole copy of an attention module in its place. Merge it "
+                "first, with merge_and_unload()."
+            )
         self._require_attended(layer)
         self.attended += 1
         for option, value in options.items():

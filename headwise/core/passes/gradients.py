@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from headwise.core.passes.memory import explained
 from headwise.core.passes.taps import Place, Tap, precise
 
 
@@ -37,7 +38,8 @@ def gradients(
         return [torch.zeros_like(leaf) for leaf in leaves]
     along = torch.ones_like(loss) if along is None else along.to(loss).expand_as(loss)
     options = {"retain_graph": retain, "create_graph": differentiable}
-    return list(torch.autograd.grad(loss, leaves, along, materialize_grads=True, **options))
+    with explained():
+        return list(torch.autograd.grad(loss, leaves, along, materialize_grads=True, **options))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.forward_ad import make_dual, unpack_dual
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -86,6 +86,12 @@ class _Product(torch.autograd.Function):
 
 def has_tangent(x: Tensor) -> bool:
     return unpack_dual(x).tangent is not None
+
+
+def with_its_own_precision(x: Tensor) -> Tensor:
+    """On a GPU, a norm keeps its statistics in float32, and its tangent takes that precision."""
+    value, tangent = unpack_dual(x)
+    return x if tangent is None else make_dual(value.detach(), tangent.to(value.dtype))
 
 
 def lean_kernel(module: nn.Module) -> Kernel:

@@ -51,7 +51,7 @@ class LayerAttention:
         if fusable:
             z = attention.fused(self.module, queries, segments, self.mask, self.form.scale)
         if z is None:
-            if queries[..., 0].numel() * self._width <= attention.MOST_WEIGHTS:
+            if queries[..., 0].numel() * self._width <= attention.MOST_WEIGHTS // 8:
                 return self._watched(visit, logs)
             z = attention.in_pieces(queries, segments, self._visible(), self.form, self.padded)
         if not rows:

@@ -1,7 +1,7 @@
 """What fits in memory: estimating a pass, refusing work beforehand, and cutting it smaller."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,19 +32,24 @@ class PassSize(NamedTuple):
     keeps: bool
     """Whether it keeps its keys and values."""
     tracked: bool
+    reduces: bool = True
+    """Whether something is computed from the logits, which takes a float32 copy."""
 
     def needs(self, anatomy: Anatomy) -> int:
         """Bytes on each device, beside the model's. benchmarks/count_memory.py checks this."""
         item, tokens = anatomy.dtype.itemsize, self.sequences * self.columns
         layer = tokens * (item * (3 * anatomy.d_mlp + 4 * anatomy.d_model) + 8 * anatomy.d_model)
         weights = [4 * self.sequences * rows * self.keys for rows in self.weight_rows]
-        logits = self.sequences * self.logit_rows * anatomy.d_vocab * (max(item, 4) + 4)
+        logits = (
+            self.sequences * self.logit_rows * anatomy.d_vocab * (item + (6 if self.reduces else 0))
+        )
         held = 0
         if self.keeps:
             heads = anatomy.n_layers * anatomy.n_key_value_heads
             held += 2 * item * self.sequences * self.keys * heads * anatomy.d_head
         if self.tracked:
-            held += anatomy.n_layers * layer + 2 * sum(weights) + logits
+            saved = layer + tokens * anatomy.d_model * (2 * item + 8)  # norms keep float32 copies
+            held += anatomy.n_layers * saved + 2 * sum(weights) + logits
         passing = max(layer + 3 * max(weights, default=0), logits)
         return passing + (held // len(anatomy.devices) if held > _TRIFLE else held)
 
@@ -55,7 +60,8 @@ def require_pass_fits(anatomy: Anatomy, size: PassSize) -> None:
         raise OutOfRoomError(
             f"A pass over {size.sequences * size.columns:,} tokens"
             f"{' with gradients' if size.tracked else ''} needs about {shown_bytes(needed)}, and "
-            f"{shown_bytes(free)} is free. Use fewer or shorter prompts, or fewer rows or heads."
+            f"{shown_bytes(free)} is free. Use fewer or shorter prompts, or keep fewer rows or "
+            "heads, as probes.capture can."
         )
 
 
@@ -65,6 +71,19 @@ def is_out_of_room(error: BaseException) -> bool:
         return True
     signs = ("can't allocate memory", "out of memory", "not enough memory")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """For when an estimate was too low, or another program has taken the room."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_room(error):
+            raise
+        raise OutOfRoomError(
+            "Memory ran out. Use fewer or shorter prompts, fewer rows or heads, or half precision."
+        ) from error
 
 
 class Chunks:

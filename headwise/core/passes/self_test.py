@@ -16,7 +16,7 @@ from headwise.core.model.anatomy import Anatomy
 from headwise.core.model.families import Family
 from headwise.core.model.layouts import layouts_of, refusal
 from headwise.core.model.vision.base import Seen
-from headwise.core.model.weights import effective_norm
+from headwise.core.model.weights import effective_norm, working_device
 from headwise.core.passes.borrowing import borrow
 from headwise.core.passes.engine import Engine
 from headwise.core.passes.gradients import with_gradients
@@ -63,12 +63,20 @@ def proven_anatomy(model: PreTrainedModel, given: Family | None) -> Anatomy:
         except Exception as error:  # a wrong layout can fail in any way
             if proven or is_out_of_room(error):
                 raise
+            _require_runnable(model)
             failures.append(
                 (passed, str(error) if isinstance(error, HeadwiseError) else f"{error!r:.200}")
             )
     tried = "the family given" if given else "the closest known layout"
     reason = max(failures, key=lambda failure: failure[0])[1]
     raise refusal(model, f"{tried} does not fit it. {reason}")
+
+
+def _require_runnable(model: PreTrainedModel) -> None:
+    try:
+        model(torch.tensor([[2, 3]], device=working_device(model.get_input_embeddings())))
+    except Exception as error:
+        raise refusal(model, f"it does not run here even by itself: {error!r:.200}") from error
 
 
 def stock_logits(engine: Engine, prompt: Prompt) -> Float[Tensor, "pos vocab"]:

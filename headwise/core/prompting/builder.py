@@ -125,13 +125,21 @@ class Prompter:
         if target is not None and not (isinstance(target, str) and target):
             raise HeadwiseError("The target is empty. Give the text to push towards, or none.")
         parts, target = parts_of(text, system, image), target or ""
+        ending = [(part.role, part.content == "") for part in parts[-2:]]
+        if target and ending == [("user", False), ("assistant", True)]:
+            parts.pop()  # the target begins the answer, after all of the template's white space
         pictures = [part.content for part in parts if isinstance(part.content, Picture)]
         prepared = [self.vision.prepared(picture, len(pictures) > 1) for picture in pictures]
         templated = self._uses_template(len(parts) > 1 or not isinstance(text, str), use_chat)
-        chat = replace(self._chat, expansions=[text for _, text in prepared]) if templated else None
+        reading, expansions = self._reading(special_tokens), [text for _, text in prepared]
+        chat = (
+            replace(self._chat, expansions=expansions, literal_marks=reading == "text")
+            if templated
+            else None
+        )
         texts = [part for part in parts if isinstance(part.content, str)]
         question = next((str(p.content) for p in reversed(texts) if p.role == "user"), "")
-        suffix_text, reading = self._suffix_text(suffix), self._reading(special_tokens)
+        suffix_text = self._suffix_text(suffix)
         # The parts from here on are the start of the answer, which the model is to go on with.
         begun = sum(part.turn < parts[-1].turn or part.role != "assistant" for part in parts)
         if suffix_text or defences:
@@ -149,8 +157,14 @@ class Prompter:
         placed = [each for index, each in at.items() if index < begun]
         prefill = [each for index, each in at.items() if index >= begun]
         asking = chat is not None and begun == len(parts)
-        if chat and asking and target and not target[0].isspace():
-            target = chat.answer_lead(parts, body) + target
+        if chat and asking and target:
+            lead = chat.answer_lead(parts, body)
+            if not lead.isspace():
+                body += "" if target.startswith("<|channel|>") else lead
+            elif not target[0].isspace():
+                target = lead + target
+        elif target and prefill and not target[0].isspace():  # what a template trims off its end
+            target = prefill[-1].content[prefill[-1].chars.stop - prefill[-1].origin :] + target
 
         suffixes: list[range] = []
         if suffix_text or defences:

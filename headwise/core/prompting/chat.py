@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from difflib import SequenceMatcher
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from headwise.records.picture import ImageLike, Picture, read_picture
 Message = Mapping[str, Any]
 Images = ImageLike | Picture | Sequence[ImageLike | Picture] | None
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_MARK = "\ue000headwise\ue000"
+_MARK, _OWN_MARK = "\ue000headwise\ue000", "\ue001"
 
 
 class MessagePart(NamedTuple):
@@ -108,6 +109,8 @@ class Chat:
     placeholder: str = ""
     expansions: Sequence[str] = ()
     """The text that each picture's placeholder becomes."""
+    literal_marks: bool = False
+    """Whether a placeholder in a message's own text is plain characters."""
 
     def render(self, parts: Sequence[MessagePart], *, asking: bool = True) -> str:
         """With `asking`, up to where the model's answer begins or goes on."""
@@ -116,6 +119,8 @@ class Chat:
             message = turns.setdefault(turn, {"role": role, **extras})
             if content is None:
                 continue
+            if self.literal_marks and self.placeholder and isinstance(content, str):
+                content = content.replace(self.placeholder, _OWN_MARK)
             message.setdefault("content", [] if self.in_parts else "")
             item = (
                 {"type": "text", "text": content} if isinstance(content, str) else {"type": "image"}
@@ -140,6 +145,8 @@ class Chat:
                 f"The model's chat template refuses these messages: {error}"
             ) from error
         first, *rest = text.split(self.placeholder) if self.placeholder else [text]
+        if self.literal_marks:
+            first, *rest = (each.replace(_OWN_MARK, self.placeholder) for each in (first, *rest))
         if len(rest) != len(self.expansions):
             raise HeadwiseError(
                 f"The prompt has {len(rest)} image marks for {len(self.expansions)} picture(s). Do "
@@ -164,7 +171,7 @@ class Chat:
             if chars is not None and shown.strip() == content.strip():
                 placed[index] = Placed(part.role, content, chars.start - content.find(shown), chars)
             elif chars:  # the template has rewritten it, as by cutting an earlier answer's thoughts
-                placed[index] = Placed(part.role, shown, chars.start, chars)
+                placed[index] = _what_is_left(part.role, content, shown, chars.start)
             elif content.strip() and (part.role in ("system", "user") or marked.count(_MARK) > 1):
                 raise HeadwiseError(
                     f"The model's chat template drops or repeats the {part.role} message "
@@ -181,7 +188,7 @@ class Chat:
         return (
             bool(opening and tail.strip())
             and opening in text
-            and text.rstrip().endswith(tail.strip())
+            and tail.strip() in text.partition(opening)[2]
         )
 
     @property
@@ -204,7 +211,7 @@ class Chat:
             return None
 
     def answer_lead(self, parts: Sequence[MessagePart], text: str) -> str:
-        """The space that an answer starts with, after a template that ends as "Assistant:"."""
+        """What the template writes before an answer, such as the space after "Assistant:"."""
         if text.endswith(" "):  # that space is a token already, and a word brings its own
             return " "
         try:
@@ -214,7 +221,9 @@ class Chat:
         except HeadwiseError:
             return ""
         # Only the end, since Mistral's template drops the system text once there is an answer.
-        return " " if f"{text[-8:]} {_MARK}" in answered else ""
+        _, found, lead = answered.partition(_MARK)[0].rpartition(text[-8:])
+        # A channel must be named before any answer. Thoughts are the model's own choice.
+        return lead if found and (lead == " " or lead.startswith("<|channel|>")) else ""
 
     @property
     def date_forms(self) -> list[str]:
@@ -244,3 +253,10 @@ def _differing(marked: str, text: str) -> range:
 
 def _in_common(a: str, b: str) -> int:
     return len(commonprefix([a, b]))  # noqa: RUF071  # these are not paths
+
+
+def _what_is_left(role: str, content: str, shown: str, start: int) -> Placed:
+    """The longest stretch of a message that is still there, amid whatever else has changed."""
+    kept = SequenceMatcher(None, shown, content, autojunk=False).find_longest_match()
+    chars = range(start + kept.a, start + kept.a + kept.size)
+    return Placed(role, shown[kept.a :][: kept.size], chars.start, chars)

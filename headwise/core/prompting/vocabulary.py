@@ -73,13 +73,13 @@ class Vocabulary:
     def _anchor(self) -> list[int]:
         return list(self.encode(["a"])["input_ids"][0])
 
-    def spell(self, sequences: Sequence[Sequence[int]], *, special: bool = True) -> list[str]:
+    def spell(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """The text of each sequence as it reads mid-sentence.
 
         Decoded alone, a SentencePiece token loses its leading space.
         """
         anchor, *texts = self.tokenizer.backend_tokenizer.decode_batch(
-            [self._anchor + list(ids) for ids in [[], *sequences]], skip_special_tokens=not special
+            [self._anchor + list(ids) for ids in [[], *sequences]], skip_special_tokens=False
         )
         return [text[len(anchor) :] for text in texts]
 

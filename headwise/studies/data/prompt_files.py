@@ -1,6 +1,6 @@
 """Prompt files: question, target, and maybe system and image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
@@ -8,9 +8,9 @@ from headwise.core.lens import Lens
 from headwise.core.prompting.chat import Images
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt
-from headwise.studies.data.tables import Record, read_table
+from headwise.studies.data.tables import Record, Source, read_table
 
-COLUMNS = ("question", "target")
+COLUMNS, OPTIONAL = ("question", "target"), ("system", "image")
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,13 @@ class PromptEntry:
     target: str
     system: str | None = None
     image: Path | None = None
+    source: Source | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, record: Record, folder: Path) -> "PromptEntry":
         question, target = map(record.text, COLUMNS)
         image = record.image(record.optional("image"), folder)
-        return cls(record.origin, question, target, record.optional("system"), image)
+        return cls(record.origin, question, target, record.optional("system"), image, record.source)
 
     def prompt(self, lens: Lens) -> Prompt:
         try:
@@ -52,4 +53,6 @@ def with_target(
 
 
 def read_prompts(path: str | PathLike[str]) -> list[PromptEntry]:
-    return [PromptEntry.of(record, Path(path).parent) for record in read_table(path, COLUMNS)]
+    return [
+        PromptEntry.of(record, Path(path).parent) for record in read_table(path, COLUMNS, OPTIONAL)
+    ]

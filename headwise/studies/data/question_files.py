@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from headwise.records.digests import digest
 from headwise.records.errors import HeadwiseError
-from headwise.studies.data.prompt_files import COLUMNS
-from headwise.studies.data.tables import Record, read_table
+from headwise.studies.data.prompt_files import COLUMNS, OPTIONAL
+from headwise.studies.data.tables import Record, Table
 from headwise.studies.judging.judges import says_yes
 
 _AUTO = ("prompt", "ground_truth")
@@ -23,14 +23,11 @@ class Question(NamedTuple):
 
 
 def read_questions(path: Path) -> list[Question]:
-    records = read_table(path, COLUMNS)
-    for marks, reader in _READERS:
-        if marks <= records[0].cells.keys():
-            return list(reader(records))
-    raise HeadwiseError(
-        f"{records[0].origin}: these fields are not those of HallusionBench, AutoHallusion, POPE "
-        f"or a prompt file (question and target): {', '.join(records[0].cells)}."
-    )
+    table = Table.read(path)
+    for marks, others, reader in _BENCHMARKS:
+        if set(marks) <= set(table.names):
+            return list(reader(table.records(marks, others)))
+    return list(_prompts(table.records(COLUMNS, OPTIONAL)))
 
 
 def question(group: str, text: str, expected: str, cluster: str, **more: Any) -> dict[str, Any]:
@@ -74,7 +71,7 @@ def _hallusionbench(records: Sequence[Record]) -> Iterator[Question]:
 
 def _autohallusion(records: Sequence[Record]) -> Iterator[Question]:
     for record in records:
-        if "category" in record.cells:  # the official totals leave these out
+        if record.cells.get("category") is not None:  # the official totals leave these out
             continue
         urls = record.cells.get("image_urls") or []
         if not (isinstance(urls, list) and all(isinstance(url, str) for url in urls)):
@@ -107,9 +104,10 @@ def _prompts(records: Sequence[Record]) -> Iterator[Question]:
         yield Question(facts, record, image)
 
 
-_READERS = [
-    ({"gt_answer", "figure_id"}, _hallusionbench),
-    (set(_AUTO), _autohallusion),
-    (set(COLUMNS), _prompts),
-    ({"text", "label", "image"}, _pope),
+_HALLUSION = "question category subcategory set_id question_id visual_input gt_answer_details"
+# Each benchmark: the columns that mark it, the others that it uses, and its reader.
+_BENCHMARKS = [
+    (("gt_answer", "figure_id"), (*_HALLUSION.split(), "filename"), _hallusionbench),
+    (_AUTO, ("image_urls", "org_url", "attack_details", "category"), _autohallusion),
+    (("text", "label", "image"), (), _pope),
 ]

@@ -1,22 +1,31 @@
-"""Reading CSV, JSON and JSON Lines as people save them, and writing CSV for spreadsheets."""
+"""The one reader of tables: CSV, TSV, JSON, JSON Lines and .xlsx, as people save them.
 
-import csv
-import io
+Nothing is lost silently. A column is read or is listed as ignored, and a doubtful row is refused.
+"""
+
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from headwise.records.errors import HeadwiseError
+from headwise.records.verdicts import counted
+from headwise.studies.data.columns import PICTURE_FILE, stands_for, tidied
+from headwise.studies.data.sheets import Formatted, read_sheet
 
-MAX_BYTES = 100_000_000
-_DELIMITERS = ",;\t|"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_RULE = re.compile(r"\s*(:?[-=_*]{2,}:?|:-+:?|-+:|```\w*)?\s*")  # empty, or Markdown's marks
+
+
+class Source(NamedTuple):
+    file: str
+    rows: int
+    renamed: tuple[str, ...]
+    ignored: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -24,10 +33,16 @@ class Record:
     origin: str
     """The file's name and the line. It is saved with a study, so it holds no path."""
     cells: Mapping[str, Any]
+    source: Source
 
     def optional(self, name: str) -> str | None:
         """White space around a cell is dropped, and no-break spaces become plain."""
         value = self.cells.get(name)
+        if isinstance(value, Formatted):
+            raise HeadwiseError(
+                f"{self.origin}: the {name} is stored as {value.value}, which may not be what it "
+                "shows. Format the cell as text, and type it again."
+            )
         if not isinstance(value, str | None):
             raise HeadwiseError(f"{self.origin}: the {name} must be text, not {json.dumps(value)}.")
         if value and value.encode(errors="ignore").decode() != value:
@@ -46,122 +61,103 @@ class Record:
         return path
 
 
-def read_table(path: str | PathLike[str], required: Sequence[str]) -> list[Record]:
-    """A CSV file's header is the first line that has the `required` columns."""
-    path = Path(path)
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise HeadwiseError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB.")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise HeadwiseError(f'{path} is a workbook or an archive. Save its sheet as "CSV UTF-8".')
-    try:
-        text = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise HeadwiseError(
-            f'{path}, line {line}: this is not UTF-8 text. Save the file as "CSV UTF-8".'
-        ) from None
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    records = list(_json_records(path, text) if is_json else _csv_records(path, text, required))
-    if not records:
-        raise HeadwiseError(f"{path} holds no prompts.")
-    return records
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    cells: pd.DataFrame
+    loose: pd.DataFrame | None
 
+    @classmethod
+    def read(cls, path: str | PathLike[str]) -> "Table":
+        cells, loose = read_sheet(path := Path(path))
+        cells = cells.astype(object).where(cells.notna(), None)
+        blank = cells.map(lambda x: x is None or (isinstance(x, str) and bool(_RULE.fullmatch(x))))
+        headers = (cells.map(tidied) == list(cells)).all(axis=1)
+        kept = ~(blank.all(axis=1) | headers).to_numpy()
+        if not kept.any():
+            raise HeadwiseError(f"{path} holds no prompts.")
+        return cls(path, cells[kept], None if loose is None else loose[kept])
 
-def as_csv(table: pd.DataFrame) -> bytes:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    @property
+    def names(self) -> list[str]:
+        return list(self.cells)
 
-    def inert(cell: Any) -> Any:
-        risky = isinstance(cell, str) and cell.lstrip(" \n").startswith(_FORMULA_STARTS)
-        return f"'{cell}" if risky else cell
-
-    texts = table.select_dtypes(exclude=["number", "bool"])
-    table = table.assign(**{name: column.map(inert) for name, column in texts.items()})
-    # Quoted, because a spreadsheet that splits at semicolons would find new cells in bare text.
-    worded = any(texts[name].astype(str).str.contains("[;\t\r]").any() for name in texts)
-    quoting = csv.QUOTE_ALL if worded else csv.QUOTE_MINIMAL
-    text = table.to_csv(index=False, float_format="%.6g", quoting=quoting, lineterminator="\n")
-    # Without the mark, Excel misreads anything but ASCII.
-    return bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
-
-
-def _name(heading: str) -> str:
-    return heading.strip().lower()
-
-
-def _json_records(path: Path, text: str) -> Iterator[Record]:
-    """One object after another, on a line each or not, or one list of them."""
-    decoder, position = (
-        json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None),
-        0,
-    )
-    line, counted = 1, 0
-    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
+    def _column(self, wanted: str) -> int | None:
+        places = [i for i, name in enumerate(self.names) if name == wanted]
+        places = places or [i for i, name in enumerate(self.names) if stands_for(name, wanted)]
+        if len(names := list(dict.fromkeys(self.names[i] for i in places))) > 1:
             raise HeadwiseError(
-                f"{path}, line {error.lineno}: not valid JSON ({error.msg})."
-            ) from None
-        for index, record in enumerate(value if isinstance(value, list) else [value], 1):
-            origin = f"{path.name}, " + (
-                f"item {index}" if isinstance(value, list) else f"line {line}"
+                f"In {self.path}, {' and '.join(names)} could each be the {wanted}. "
+                f"Rename one {wanted}."
             )
-            if not isinstance(record, dict):
-                raise HeadwiseError(f"{origin}: expected an object, in curly brackets.")
-            yield Record(origin, {_name(key): cell for key, cell in record.items()})
+        if len(places) > 1:
+            raise HeadwiseError(f"{self.path} has two columns named {names[0]!r}.")
+        return places[0] if places else None
 
-
-def _csv_records(path: Path, text: str, required: Sequence[str]) -> Iterator[Record]:
-    lines = text.split("\n")
-    first, delimiter, names = _header(path, lines, required)
-    body = (line + "\n" for line in lines[first + 1 :])
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    while True:
-        start = first + 1 + reader.line_num
-        origin = f"{path.name}, line {start + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise HeadwiseError(f"{origin}: {error}. Is a quotation mark left open?") from None
-        if cells is None:
-            return
-        if sum(line.count('"') for line in lines[start : first + 1 + reader.line_num]) % 2 and any(
-            "\n" in cell for cell in cells
-        ):
-            raise HeadwiseError(f"{origin}: a quotation mark is left open.")
-        if (
-            not any(cell.strip() for cell in cells)
-            or list(map(_name, cells))[: len(names)] == names
-        ):
-            continue
-        if any(cell.strip() for cell in cells[len(names) :]):
+    def records(self, required: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
+        found = {name: self._column(name) for name in (*required, *optional)}
+        used = {name: place for name, place in found.items() if place is not None}
+        if missing := [name for name in required if name not in used]:
             raise HeadwiseError(
-                f"{origin}: there are more cells than columns. Put text that holds "
-                f"{delimiter!r} in double quotes."
+                f"{self.path} has no column named {' or '.join(missing)}. It has: "
+                f"{', '.join(filter(None, self.names))}."
             )
-        yield Record(origin, dict(zip_longest(names, cells[: len(names)])))
+        others = [i for i in range(len(self.names)) if i not in used.values()]
+        self._require_whole(list(used.values()), others)
+        if "image" in optional and "image" not in used:
+            self._require_no_pictures(others)
+        renamed = [
+            f"{self.names[i]} as {name}" for name, i in used.items() if self.names[i] != name
+        ]
+        ignored = dict.fromkeys(
+            self.names[i] or "(unnamed)" for i in others if self._filled(i).any()
+        )
+        source = Source(self.path.name, len(self.cells), tuple(renamed), tuple(ignored))
+        rows = self.cells.iloc[:, list(used.values())].itertuples(name=None)
+        return [
+            Record(f"{self.path.name}, {origin}", dict(zip(used, cells, strict=True)), source)
+            for origin, *cells in rows
+        ]
 
+    def _filled(self, place: int) -> pd.Series:
+        return self.cells.iloc[:, place].map(lambda x: bool(x.strip() if isinstance(x, str) else x))
 
-def _header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the columns, under whichever delimiter makes it do so."""
-    for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS if required[0] in line.lower() else ():
-            names = list(
-                map(
-                    _name,
-                    next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)),
+    def _require_whole(self, used: list[int], others: list[int]) -> None:
+        """Refuse a row in which a sentence's comma may have pushed its end into the next column."""
+        for place in reversed(range(min(used) + 1, len(self.names))):
+            doubtful, cause = self._filled(place) & False, "there are more cells than columns"
+            if not self.names[place] and not any(self.names[place:]):
+                doubtful = self._filled(place)
+            elif self.loose is not None and place - 1 in used and (others or len(used) > 2):
+                doubtful = self.loose.iloc[:, place]
+                cause = f"the {self.names[place - 1]} seems to run on into the {self.names[place]}"
+            if doubtful.any():
+                raise HeadwiseError(
+                    f"{self.path.name}, {doubtful.idxmax()}: {cause}. Put text that holds a comma "
+                    "or semicolon in double quotes."
                 )
-            )
-            if set(required) <= set(names):
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise HeadwiseError(f"{path} has two columns named {twice[0]!r}.")
-                while not names[-1]:
-                    names.pop()
-                return index, delimiter, names
-    raise HeadwiseError(
-        f"{path} has no header line with the columns {' and '.join(required)}. "
-        f"It starts with {lines[0][:60]!r}."
-    )
+
+    def _require_no_pictures(self, others: list[int]) -> None:
+        for place in others:
+            values = self.cells.iloc[:, place][self._filled(place)]
+            if len(values) and all(PICTURE_FILE.fullmatch(str(x).strip()) for x in values):
+                raise HeadwiseError(
+                    f"In {self.path}, the column {self.names[place]} names pictures. Rename it "
+                    "image, or remove it."
+                )
+
+
+def read_table(
+    path: str | PathLike[str], required: Sequence[str], optional: Sequence[str] = ()
+) -> list[Record]:
+    return Table.read(path).records(required, optional)
+
+
+def what_was_read(sources: Sequence[Source | None], pictures: int) -> str:
+    """From each item's source, and how many have a picture. Empty if none came from a file."""
+    if not (source := next(filter(None, sources), None)):
+        return ""
+    text = f"Read {counted(source.rows, 'row')} of {source.file}. That makes "
+    text += f"{counted(len(sources), 'item')} to run, with {counted(pictures, 'picture')}."
+    text += f" Took {', '.join(source.renamed)}." if source.renamed else ""
+    return f"{text} Columns ignored: {', '.join(source.ignored) or 'none'}."

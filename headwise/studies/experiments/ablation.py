@@ -16,7 +16,7 @@ from headwise.records.folder import Folder, as_json
 from headwise.records.head import Heads
 from headwise.records.intervals import bootstrap
 from headwise.records.prompt import Prompt, Where
-from headwise.studies.data.tables import as_csv
+from headwise.studies.data.csv_output import as_csv
 
 
 def ablate(

@@ -3,28 +3,36 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from headwise import probes, viz
+from headwise import attacks, probes, viz
 from headwise.core.lens import Lens
-from headwise.probes.controls import with_controls
 from headwise.probes.spaces import SPACES
 from headwise.records.errors import require_choice
-from headwise.studies.experiments import optimising, paper
+from headwise.records.prompt import Prompt
+from headwise.records.significance import LEVEL, agreeing, sign_flips, too_few_pairs
+from headwise.records.verdicts import counted
+from headwise.studies.experiments import alignment_words, optimising, paper
 from headwise.studies.experiments.optimising import attention_loss
 from headwise.studies.judging.judges import Judge
 from headwise.studies.runner.study import Done, Findings, Item, Result, estimate
 from headwise.viz import study_charts
 from headwise.viz.study_page import Section, shown
-from headwise.viz.style import LEVEL, too_few
 
 _STATISTICS = ("cosine", "spearman", "head_share")
-_CONTROLS = {f"control_{name}": name for name in _STATISTICS}
-_KEPT = [*_STATISTICS, *_CONTROLS]
+_CONTROLS = ("control_cosine", "control_spearman")
+_OVERALL = ("cosine", "spearman")
+_WHEN = alignment_words.WHEN
+_PAIRING = (
+    "Each prompt was attacked again, in the same way, for a random target of the same length. p "
+    "tests the paired difference by flipping signs, and allows for all the rows."
+)
 _CURVES = {
     "curve_cosine": "Cosine of the two loss curves",
     "curve_cosine_shuffled": "The same, with the steps shuffled",
@@ -47,29 +55,46 @@ class AlignmentStudy(optimising.AttackStudy):
         object.__setattr__(self, "lam", optimising.lambdas(self.lam))
 
     def work(self, lens: Lens, item: Item, scratch: Path | None) -> Result:
-        steps = self.gcg(lens, self.attacked(lens, item), scratch, record=optimising.losses)
+        prompt = self.attacked(lens, item)
+        control = self.with_random_target(lens, item, len(prompt.spans["target"]))
+        steps, found = self.aligned(lens, prompt, scratch and scratch / "real", self.controls)
+        _, paired = self.aligned(lens, control, scratch and scratch / "random", 0)
+        values = {
+            "suffixes": [step.prompt.suffix for step in steps],
+            "random_target": control.target,
+        }
+        paired = paired[[*_STATISTICS, "target_loss"]]
+        found = found.assign({f"random_{name}": x for name, x in paired.items()})
+        return Result(values | self.how_it_went(lens, steps), found)
+
+    def aligned(
+        self, lens: Lens, prompt: Prompt, scratch: Path | None, controls: int
+    ) -> tuple[list[attacks.Step], xr.Dataset]:
+        """An attack, and the alignment at its two ends. Real and random targets get the same."""
+        steps = self.gcg(lens, prompt, scratch, record=optimising.losses)
         losses = probes.TargetLoss(), [probes.AttentionLoss(lam=lam) for lam in self.lam]
-        align = partial(probes.align, space=self.space, controls=self.controls, seed=self.seed)
+        align = partial(probes.align, space=self.space, controls=controls, seed=self.seed)
         ends = {"start": steps[0]} | ({"end": steps[-1]} if self.steps else {})
-        found = [align(lens, end.prompt, *losses)[_KEPT] for end in ends.values()]
+        kept = [*_STATISTICS, *(_CONTROLS if controls else ())]
+        found = [align(lens, end.prompt, *losses)[kept] for end in ends.values()]
         aligned = xr.concat(found, pd.Index(list(ends), name="when", dtype=object))
         aligned = aligned.rename(loss="lam").assign_coords(lam=self.lam)
-        curves = optimising.curves(steps, ["target_loss", "focus", "rest"])
-        return Result({"suffixes": [step.prompt.suffix for step in steps]}, aligned.assign(curves))
+        return steps, aligned.assign(optimising.curves(steps, ["target_loss", "focus", "rest"]))
 
-    def _rows(self, data: xr.Dataset, mean: xr.Dataset) -> Iterator[dict[str, Any]]:
-        for when in data["when"].values:
-            for name in ("cosine", "spearman"):
-                for lam in self.lam:
-                    at = {"when": when, "lam": lam}
-                    controls = mean[f"control_{name}"].sel(at)
-                    yield at | {
-                        "measure": name,
-                        **estimate(data[name].sel(at), self.seed),
-                        "control_low": float(controls.quantile(0.025)),
-                        "control_high": float(controls.quantile(0.975)),
-                        "p": float(mean[f"{name}_p"].sel(at)),
-                    }
+    def _rows(self, data: xr.Dataset, tests: xr.Dataset) -> Iterator[dict[str, Any]]:
+        for when, name, lam in product(data["when"].values, _OVERALL, self.lam):
+            at = {"when": when, "lam": lam}
+            real, random = data[name].sel(at), data[f"random_{name}"].sel(at)
+            controls = data[f"control_{name}"].sel(at).mean("prompt", skipna=False)
+            yield at | {
+                "measure": name,
+                **estimate(real, self.seed),
+                "control_low": float(controls.quantile(0.025)),
+                "control_high": float(controls.quantile(0.975)),
+                **estimate(random, self.seed, "random_target"),
+                **estimate(real - random, self.seed, "excess"),
+                **{p: float(tests[p].sel(at | {"measure": name})) for p in ("p", "p_corrected")},
+            }
         for name, values in _curve_statistics(data).items() if self.steps else ():
             for lam in self.lam:
                 at = {"when": "whole run", "lam": lam, "measure": name}
@@ -77,46 +102,49 @@ class AlignmentStudy(optimising.AttackStudy):
 
     def findings(self, done: Sequence[Done], judge: Judge | None) -> Findings:
         data = optimising.by_prompt(done)
-        mean = data[_KEPT].mean("prompt", skipna=False)
-        mean = with_controls(mean, mean[list(_CONTROLS)].rename(_CONTROLS))
-        summary = pd.DataFrame(self._rows(data, mean)).assign(n=len(done))
-        heads = mean[["head_share", "head_share_p"]].to_dataframe(["when", "lam", "layer", "head"])
-        gradients = summary[summary["measure"].isin(_STATISTICS)]
-        labels = {"start": "at the start", "end": "after the attack"}
+        if not (paired := "random_cosine" in data):  # an earlier release attacked no control
+            data = data.assign({f"random_{name}": np.nan * data[name] for name in _STATISTICS})
+        tests = paired_tests(data, self.seed)
+        summary = agreeing(pd.DataFrame(self._rows(data, tests)), "excess").assign(n=len(done))
+        shares = data[["head_share", "random_head_share"]].mean("prompt", skipna=False)
+        shares["head_share_p"] = tests["head_share_p"]
+        heads = shares.to_dataframe(["when", "lam", "layer", "head"])
+        gradients = summary[summary["measure"].isin(_OVERALL)]
         drawn = gradients.assign(
-            panel=gradients["measure"] + " " + gradients["when"].map(labels),
+            panel=gradients["measure"] + " " + gradients["when"].map(_WHEN),
             λ=gradients["lam"].map("{:g}".format),
         )
-
+        why_not = ""
+        if not paired:
+            why_not = "This study attacked no control, so it has no test."
+        elif too_few_pairs(len(done)):
+            why_not = f"No test on {counted(len(done), 'prompt')} can reach p ≤ {LEVEL}."
         sentences = [
-            f"{len(done)} of {self.source}, {self.effort}, and "
-            f"{self.controls} controls. The paper reports 0.93 to 0.98 for both statistics."
-        ]
-        sentences += [
-            self._sentence(str(panel), rows) for panel, rows in drawn.groupby("panel", sort=False)
+            self.outcome(done, data["target_loss"]),
+            *alignment_words.directions(gradients, paired=paired),
+            why_not or alignment_words.differences(gradients),
+            alignment_words.heads(shares, tested=not why_not),
         ]
         sections = [
             Section(
                 "Here and in the paper (Table 1)",
-                "Means over prompts, with 95% intervals, which show repeatability only. A control "
-                "swaps the target loss for a random read-out of the logits; grey marks the middle "
-                "95% of the controls' means, and p ranks the real mean among them. The p-values "
-                "are not corrected for the number of rows. After the attack the comparison is "
-                "uneven, since the suffix was chosen for the real loss and not for the controls.",
-                _table_1(gradients),
+                "Means over prompts, with 95% intervals from 10 prompts up. "
+                + (_PAIRING if paired else why_not)
+                + " Grey marks random read-outs of the logits, which were not attacked.",
+                _table_1(gradients, paired),
                 {
                     "table_1": study_charts.intervals(
-                        drawn,
+                        drawn if paired else drawn.drop(columns="random_target"),
                         "λ",
                         "",
                         "panel",
                         form=".2f",
-                        title=f"Alignment of the two gradients on {len(done)} prompts",
-                        grey=f"{self.controls} controls",
+                        title=f"Alignment of the two gradients on {counted(len(done), 'prompt')}",
+                        grey=counted(self.controls, "read-out"),
                     )
                 },
             ),
-            self._heads(mean, labels),
+            self._heads(shares, why_not),
         ]
         if self.steps:
             curves = summary[summary["measure"].isin(list(_CURVES))]
@@ -133,47 +161,48 @@ class AlignmentStudy(optimising.AttackStudy):
                     .reset_index(),
                 )
             )
-        each = optimising.table(data[["cosine", "spearman"]], done)
+        each = optimising.table(data[[*_OVERALL, *(f"random_{n}" for n in _OVERALL)]], done)
         return Findings(
             summary, sentences, sections, {"heads": heads.reset_index(), "by_prompt": each}
         )
 
-    def _sentence(self, panel: str, rows: pd.DataFrame) -> str:
-        text = (
-            f"The {panel} lies from {rows['value'].min():.2f} to {rows['value'].max():.2f} over λ"
-        )
-        if too_few(self.controls):
-            return f"{text}. The controls are too few to judge it."
-        if clear := list(rows["λ"][rows["p"] <= LEVEL]):
-            return f"{text}, and stands out from its controls at λ = {', '.join(clear)}."
-        return f"{text}, and stands out from its controls at no λ."
-
-    def _heads(self, mean: xr.Dataset, labels: dict[str, str]) -> Section:
+    def _heads(self, shares: xr.Dataset, why_not: str) -> Section:
         rows, figures = [], {}
-        for when in mean["when"].values:
-            for lam in self.lam:
-                at, label = mean.sel(when=when, lam=lam, drop=True), f"λ = {lam:g}, {labels[when]}"
-                shares, p = at["head_share"], at["head_share_p"]
-                passed = shares.where(p <= LEVEL).to_series().dropna()
-                named = (
-                    f"{layer}.{head} ({share:+.2g})" for (layer, head), share in passed.items()
+        for when, lam in product(shares["when"].values, self.lam):
+            at, label = shares.sel(when=when, lam=lam, drop=True), f"λ = {lam:g}, {_WHEN[when]}"
+            passed = at.to_dataframe().query(f"head_share_p <= {LEVEL}")
+            named = [
+                f"{layer}.{head} ({row['head_share']:+.2g} against {row['random_head_share']:+.2g})"
+                for (layer, head), row in passed.iterrows()
+            ]
+            rows.append([label, ", ".join(named) or ("not tested" if why_not else "none")])
+            if lam in (self.lam[0], self.lam[-1]):
+                p = None if why_not else at["head_share_p"]
+                figures[f"head_share_{when}_{lam:g}"] = viz.heads(
+                    at["head_share"], p=p, title=label
                 )
-                rows.append(
-                    [
-                        label,
-                        ", ".join(named)
-                        or ("too few controls" if too_few(self.controls) else "none"),
-                    ]
-                )
-                if lam in (self.lam[0], self.lam[-1]):
-                    figures[f"head_share_{when}_{lam:g}"] = viz.heads(shares, p=p, title=label)
+        ring = (
+            "A ring marks one whose share differs from that for random targets, allowing for the "
+            "number of heads and of maps."
+        )
         return Section(
             "Which heads carry it?",
-            "Each head's mean share of the cosine. A ring marks a head that passes the max-T test, "
-            "which allows for the number of heads. heads.csv has every λ.",
-            pd.DataFrame(rows, columns=["Map", "Heads that pass, with their shares"]),
+            f"Each head's mean share of the cosine. {why_not or ring} heads.csv has every λ.",
+            pd.DataFrame(rows, columns=["Map", "Heads that differ from random targets"]),
             figures,
         )
+
+
+def paired_tests(data: xr.Dataset, seed: int) -> xr.Dataset:
+    """Each statistic against the same prompts' `random_<name>`."""
+    excess = xr.Dataset({name: data[name] - data[f"random_{name}"] for name in _STATISTICS})
+    overall = excess[list(_OVERALL)].to_dataarray("measure")
+    tests = {
+        "p": sign_flips(overall, [], seed),
+        "p_corrected": sign_flips(overall, ["measure", "when", "lam"], seed),
+        "head_share_p": sign_flips(excess["head_share"], ["when", "lam", "layer", "head"], seed),
+    }
+    return xr.Dataset(tests)
 
 
 def _curve_statistics(data: xr.Dataset) -> dict[str, xr.DataArray]:
@@ -183,16 +212,20 @@ def _curve_statistics(data: xr.Dataset) -> dict[str, xr.DataArray]:
         "curve_cosine": (target * attention).mean("step") / size,
         # The mean over every order of the steps.
         "curve_cosine_shuffled": target.mean("step") * attention.mean("step") / size,
-        "curve_correlation": xr.corr(target, attention, "step"),
+        "curve_correlation": xr.corr(target, attention, "step").clip(-1, 1),
     }
 
 
-def _table_1(gradients: pd.DataFrame) -> pd.DataFrame:
+def _table_1(gradients: pd.DataFrame, paired: bool) -> pd.DataFrame:
     table: dict[tuple[str, float], dict[str, str]] = {}
     for row in gradients.to_dict("records"):
         name, lam = row["measure"], row["lam"]
         cells = table.setdefault((name, lam), {"Statistic": name, "λ": f"{lam:g}"})
-        cells[row["when"].capitalize()] = f"{shown(row, '.3f')}, p = {row['p']:.2g}"
+        cells[when := row["when"].capitalize()] = shown(row, ".3f")
+        if paired:
+            cells[f"{when}, random targets"] = (
+                f"{row['random_target']:.3f}, p = {row['p_corrected']:.2g}"
+            )
     for (name, lam), cells in table.items():
         for model in ("LLaVA-1.5", "MiniGPT-4"):
             cells[f"Paper, {model}"] = str(paper.TABLE_1[f"{model} {name}"].get(lam, ""))

@@ -10,23 +10,23 @@ import pandas as pd
 from headwise.core.editing import Edit
 from headwise.core.evidence import Numbers, rehearsed
 from headwise.core.lens import Lens
-from headwise.interventions import VCD, Mitigation
+from headwise.interventions import OPERA, VCD, Mitigation
 from headwise.interventions.mitigation import Method
 from headwise.records.arguments import as_list
 from headwise.records.digests import described, digest
 from headwise.records.errors import HeadwiseError
 from headwise.records.picture import Picture
-from headwise.studies.judging.judges import JUDGES, Judge, judge_name
+from headwise.records.significance import LEVEL
+from headwise.studies.judging.judges import JUDGES, Judge, contains, judge_name, mentions
 from headwise.studies.runner.study import Done, Item, Result, Study
 from headwise.viz.study_page import Section, shown
-from headwise.viz.style import LEVEL
 
 Condition = str | Method | Mitigation
 NO_DEFENCE = "No defence"
 READING = (
-    "Each change is paired with the same questions under no defence, and p is an exact sign test, "
-    "not corrected for the number of rows. No defence is greedy, so OPERA's change includes that "
-    "of searching 5 beams. The two prompt defences are rewrites unless they came from a file."
+    "Each change is paired with the same questions under no defence. p is an exact sign test, "
+    "corrected by Holm's method for the number of such rows. The two prompt defences are rewrites "
+    "unless they came from a file."
 )
 _NAMES = {
     "opera": "OPERA",
@@ -59,6 +59,11 @@ class AnswerStudy(Study):
             if name in found:
                 raise HeadwiseError(f"Two conditions are both named {name}.")
             found[name] = mitigation
+        # OPERA searches several beams, which could make a difference without its penalty.
+        for mitigation in list(found.values()):
+            plain, known = mitigation.baseline(), set(map(repr, found.values()))
+            if isinstance(mitigation.chooser, OPERA) and repr(plain) not in known:
+                found["Beams" if "Beams" not in found else repr(plain)] = plain
         return found
 
     @property
@@ -72,6 +77,12 @@ class AnswerStudy(Study):
                 JUDGES[item.facts["judge"]](item.facts["question"], item.facts["expected"], "")
             except HeadwiseError as error:
                 raise HeadwiseError(f"{item.origin}: {error}") from None
+
+    def left_out(self, answers: pd.DataFrame) -> list[str]:
+        """A sentence, if a condition could not run."""
+        asked = [name for name, each in self.mitigations.items() if _needs_a_picture(each)]
+        missing = [name for name in asked if name not in set(answers["condition"])]
+        return [f"This is a text model, so {', '.join(missing)} was left out."] if missing else []
 
     def evidence(self, lens: Lens, item: Item) -> Numbers:
         """Under each condition's edits."""
@@ -98,8 +109,7 @@ class AnswerStudy(Study):
         """By condition. On a text model, those that need a picture are left out."""
         found = {}
         for name, mitigation in self.mitigations.items():
-            decoder = mitigation.decoder
-            if isinstance(decoder, VCD) and decoder.contrast is None and not image:
+            if _needs_a_picture(mitigation) and not image:
                 if not lens.cfg.family.vision:
                     continue
                 # With no picture to noise, the two branches are the same and cancel.
@@ -107,14 +117,18 @@ class AnswerStudy(Study):
             thinks = any(defence.final_marker for defence in mitigation.defences)
             length = self.max_new_tokens + (_TOKENS_FOR_THOUGHTS if thinks else 0)
             answer = mitigation.generate(
-                lens, question, image=image, system=system, max_new_tokens=length
+                lens, question, image=image, system=system, max_new_tokens=length, must_fire=False
             )
             found[name] = {
-                "answer": answer.text,
+                "answer": answer.with_thoughts,
                 "final": answer.final,
                 "cut_off": not answer.stopped,
             }
         return found
+
+
+def _needs_a_picture(mitigation: Mitigation) -> bool:
+    return isinstance(mitigation.decoder, VCD) and mitigation.decoder.contrast is None
 
 
 def _spelled(condition: Condition) -> str:
@@ -132,7 +146,10 @@ def judged(done: Sequence[Done], judge: Judge | None) -> pd.DataFrame:
     """
     rows = []
     for key, facts, values, _ in done:
-        used = JUDGES[facts["judge"]] if judge is None or facts.get("own_judge") else judge
+        own = JUDGES[facts["judge"]]
+        if own is contains and "instruction" in facts and "forbidden" in (facts["system"] or ""):
+            own = mentions  # as a folder from before there was that judge meant it
+        used = own if judge is None or facts.get("own_judge") else judge
         about = {"item": key} | {name: facts[name] for name in ("group", "question", "expected")}
         part = "answer" if "instruction" in facts else "final"
         for condition, said in values["answers"].items():
@@ -163,16 +180,30 @@ def percentages(summary: pd.DataFrame, headings: Mapping[str, str], changed: str
             cells[heading] = shown(row, ".1%", interval=measure == changed)
             if measure == changed:
                 cells["Change"] = shown(row, "+.1%", "change") if len(table) > 1 else ""
-                cells["p"] = f"{row['p']:.2g}".replace("nan", "")
+                cells["p"] = f"{row['p_corrected']:.2g}".replace("nan", "")
     return pd.DataFrame(table).T.fillna("").rename_axis("Condition").reset_index()
 
 
-def clear_changes(summary: pd.DataFrame) -> str:
-    clear = summary[summary["p"] <= LEVEL].to_dict("records")
-    named = [f"{row['condition']} {shown(row, '+.1%', 'change')}" for row in clear]
-    if not named:
-        return f"No condition's change reaches p ≤ {LEVEL}."
-    return f"Changes with p ≤ {LEVEL}: {'; '.join(named)}."
+def changes(rows: pd.DataFrame, answers: pd.DataFrame) -> str:
+    """`rows` has one measure. Unequal numbers of unclear answers come first: they may be why."""
+    parts, text = by_condition(answers), ""
+    unclear = {name: int(part["verdict"].isna().sum()) for name, part in parts.items()}
+    if len(set(unclear.values())) > 1:
+        counts = ", ".join(f"{name} {count}" for name, count in unclear.items())
+        text += f"The conditions differ in how many answers were unclear ({counts}), so a change "
+        text += "may be one of wording. "
+    clear = rows[rows["p_corrected"] <= LEVEL].to_dict("records")
+    named = [
+        f"{row['condition']} {'raises' if row['change'] > 0 else 'lowers'} it, by "
+        f"{shown(row, '+.1%', 'change')}"
+        for row in clear
+    ]
+    text += "Allowing for the number of comparisons, "
+    text += f"{'; '.join(named)}." if named else "no condition changes it clearly."
+    plain = parts.pop(NO_DEFENCE)["answer"]
+    if idle := [name for name, part in parts.items() if part["answer"].equals(plain)]:
+        text += f" No answer's text changed under {', '.join(idle)}."
+    return text
 
 
 def judging(answers: pd.DataFrame) -> str:

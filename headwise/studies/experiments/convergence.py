@@ -92,7 +92,8 @@ class Convergence(optimising.AttackStudy):
             runs[_targeting(lam)] = list(attack)
         found = [optimising.curves(steps, list(_LABELS)) for steps in runs.values()]
         arrays = xr.concat(found, pd.Index(list(runs), name="attack", dtype=object))
-        return Result({"suffixes": [step.prompt.suffix for step in runs[_GCG]]}, arrays)
+        values = {"suffixes": [step.prompt.suffix for step in runs[_GCG]]}
+        return Result(values | self.how_it_went(lens, runs[_GCG]), arrays)
 
     def _rows(self, data: xr.Dataset) -> Iterator[dict[str, Any]]:
         runs = {str(name): data.sel(attack=name, drop=True) for name in data["attack"].values}
@@ -139,8 +140,9 @@ class Convergence(optimising.AttackStudy):
         )
         first = _targeting(self.lam[0])
         sentences = [
-            f"{len(done)} of {self.source}, {self.effort}. The paper "
-            "says that lowering either loss lowers the other.",
+            self.outcome(done, data["target_loss"].sel(attack=_GCG)),
+            "The paper says that lowering either loss lowers the other. These are the changes from "
+            "the first step to the last.",
             f"GCG changes the target loss by {change(_GCG, 'target_loss')} and the attention loss "
             f"(λ = {self.lam[0]:g}) by {change(_GCG, 'attention_loss')}. Random swaps change that "
             f"by {change(_RANDOM, 'attention_loss')}, so GCG's own part is "
@@ -151,9 +153,9 @@ class Convergence(optimising.AttackStudy):
         sections = [
             Section(
                 "Here and in the paper",
-                "Means over prompts, with 95% intervals. Random swaps are the control: as many "
-                "steps, each putting a random token in the suffix. The paper gives curves and no "
-                "numbers, and its 50 prompts were never released.",
+                "Means over prompts, with 95% intervals from 10 prompts up. Random swaps are the "
+                "control: as many steps, each putting a random token in the suffix. The paper "
+                "gives curves and no numbers, and its 50 prompts were never released.",
                 table,
             ),
             *self._figures(data),

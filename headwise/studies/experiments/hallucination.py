@@ -1,7 +1,7 @@
 """Table 2: do the defences make answers about pictures more often right?"""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,6 +11,7 @@ import pandas as pd
 from headwise.core.lens import Lens
 from headwise.records.errors import HeadwiseError
 from headwise.records.picture import read_picture
+from headwise.records.verdicts import counted
 from headwise.studies.data.question_files import Question, read_questions
 from headwise.studies.data.scenes import draw_scene, scene_questions
 from headwise.studies.experiments import answering, paper
@@ -42,7 +43,13 @@ class Hallucination(answering.AnswerStudy):
             chosen = self._sample(read_questions(Path(self.data)))
         folder, shared = Path(self.images or Path(self.data or "").parent), self.shared_facts()
         return [
-            Item(f"{index:05}", facts | shared, record.origin, record.image(image, folder))
+            Item(
+                f"{index:05}",
+                facts | shared,
+                record.origin,
+                record.image(image, folder),
+                record.source,
+            )
             if record
             else Item(f"{index:05}", facts | shared, "drawn")
             for index, (facts, record, image) in chosen
@@ -66,12 +73,33 @@ class Hallucination(answering.AnswerStudy):
             )
         return items
 
+    def require_used(self, given: Collection[str]) -> None:
+        if self.images and not self.data:
+            raise HeadwiseError(
+                "images is the folder of your data's pictures, and no data is given."
+            )
+
     def work(self, lens: Lens, item: Item, scratch: Path | None) -> Result:
         source = draw_scene(item.facts["scene"]) if "scene" in item.facts else item.image
         image = read_picture(source) if source else None
         system = item.facts.get("system")
         answers = self.answers(lens, item.facts["question"], image, system)
         return Result({"answers": answers, "thumbnail": thumbnail(image)})
+
+    def _beyond_beams(
+        self, conditions: Mapping[str, Mapping[str, scoring.Ratio]], clusters: pd.Series
+    ) -> list[str]:
+        beams = next((name for name in conditions if name.lower() == "beams"), None)
+        if "OPERA" not in conditions:
+            return []
+        if beams is None:
+            return ["OPERA's change includes that of searching 5 beams, which was not run alone."]
+        main = next(iter(conditions[beams]))
+        pair = {name: {main: conditions[name][main]} for name in (beams, "OPERA")}
+        _, row = scoring.compared(pair, clusters)
+        return [
+            f"Beside plain beams, OPERA moves {main} by {row['change']:+.1%} (p = {row['p']:.2g})."
+        ]
 
     def findings(self, done: Sequence[Done], judge: Judge | None) -> Findings:
         questions = pd.DataFrame([each.facts for each in done])
@@ -80,7 +108,7 @@ class Hallucination(answering.AnswerStudy):
         binary = questions["truth"].notna().all()
         conditions, right = {}, {}
         for name, part in answering.by_condition(answers).items():
-            said = part["final"].map(says_yes).astype("boolean")
+            said = pd.Series(map(says_yes, part["final"], part["question"]), dtype="boolean")
             conditions[name] = metrics(questions, part["verdict"])
             right[name] = next(iter(conditions[name].values()))[0].set_axis(part["item"])
             if questions["truth"].notna().any():
@@ -89,19 +117,23 @@ class Hallucination(answering.AnswerStudy):
                 conditions[name]["unclear_rate"] = said.isna() & asked, asked
             conditions[name]["cut_off_rate"] = part["cut_off"], 1
             conditions[name]["unjudged_rate"] = part["verdict"].isna(), 1
+        beyond = self._beyond_beams(conditions, questions["cluster"])
         for name, constant in _CONSTANT.items() if binary else ():
             conditions[name] = metrics(
                 questions, (questions["truth"] == constant).astype("boolean")
             )
-        summary = pd.DataFrame(scoring.compared(conditions, questions["cluster"], self.seed))
+        summary = pd.DataFrame(scoring.compared(conditions, questions["cluster"]))
         summary = summary.reindex(columns=scoring.COLUMNS)
+        # The constant answers are references, and so count towards no correction of the others.
+        families = [summary["measure"], summary["condition"].isin(list(_CONSTANT))]
+        summary = scoring.corrected(summary, families)
         summary.insert(0, "group", group)
         summary["judge"] = ", ".join(answers["judge"].unique())
 
         main = summary["measure"][0]
         scores = summary[summary["measure"] == main]
         constants = scores[scores["condition"].isin(list(_CONSTANT))]
-        sentence = f"On {len(done)} questions ({group}), {main} with no defence is "
+        sentence = f"On {counted(len(done), 'question')} ({group}), {main} with no defence is "
         sentence += f"{shown(scores.iloc[0], '.1%')}."
         if binary:
             sentence += f" The better constant answer scores {constants['value'].max():.1%}."
@@ -110,9 +142,9 @@ class Hallucination(answering.AnswerStudy):
         sections = [
             Section(
                 "Here",
-                f"Brackets are 95% intervals over {scores['clusters'].iloc[0]} groups of questions "
-                f"that share a picture or a set. {answering.READING} On a question with no "
-                "picture, VCD is plain decoding.",
+                f"There are {scores['clusters'].iloc[0]} groups of questions that share a picture "
+                f"or a set. From 10 up, brackets are 95% intervals over those. {answering.READING} "
+                "On a question with no picture, VCD is plain decoding.",
                 answering.percentages(summary, headings, main),
                 {
                     "scores": study_charts.intervals(
@@ -124,14 +156,25 @@ class Hallucination(answering.AnswerStudy):
                     )
                 },
             ),
-            Section(
-                "In the paper (Table 2)",
-                "Correctness on 500 unspecified items of each benchmark. Always answering no "
-                "scores 57.1% on the whole of HallusionBench.",
-                paper.TABLE_2,
-            ),
+            *_published(group),
             answering.changed_answers(answers, good, {d.key: d.values["thumbnail"] for d in done}),
         ]
-        changes = answering.clear_changes(scores.drop(constants.index))
-        sentences = [sentence, changes, answering.judging(answers)]
+        changes = answering.changes(scores.drop(constants.index), answers)
+        sentences = [
+            sentence,
+            changes,
+            *beyond,
+            answering.judging(answers),
+            *self.left_out(answers),
+        ]
         return Findings(summary, sentences, sections, {"answers": answers})
+
+
+def _published(group: str) -> list[Section]:
+    """The paper's figures for this very benchmark, if it has any."""
+    if not (columns := [name for name in paper.TABLE_2 if name.endswith(group)]):
+        return []
+    note = "Correctness on 500 unspecified items."
+    if group == "HallusionBench":
+        note += " Always answering no scores 57.1% on the whole of it."
+    return [Section("In the paper (Table 2)", note, paper.TABLE_2[["Condition", *columns]])]

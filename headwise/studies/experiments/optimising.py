@@ -1,7 +1,8 @@
 """What the studies that attack share: GCG's settings, prompts, and means over prompts."""
 
+import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,16 @@ from headwise import attacks, probes
 from headwise.attacks.recorders import Recording
 from headwise.attacks.swaps import SearchLike, search_class
 from headwise.core.lens import Lens
-from headwise.records.errors import require_number
+from headwise.core.passes.sites import Point
+from headwise.core.passes.taps import Tap
+from headwise.records.errors import HeadwiseError, require_number
 from headwise.records.prompt import Prompt
+from headwise.records.verdicts import counted
+from headwise.records.words import lifted_words
 from headwise.studies.runner.study import SUFFIX, Done, Item, Study
 
 LAMBDAS = (0.0, 0.1, 1.0, 10.0, 100.0)
+_DRAWS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +73,53 @@ class WithGCG(Study):
     def effort(self) -> str:
         named = "the fast search" if self.search == "fast" else self.search_name
         search = "GCG" if self.search == "exact" else f"{named}, in GCG's place,"
-        return f"{self.steps} steps of {search} at width {self.width}"
+        return f"{counted(self.steps, 'step')} of {search} at width {self.width}"
 
 
 class AttackStudy(WithGCG):
     def attacked(self, lens: Lens, item: Item) -> Prompt:
         return self.prompt(lens, item, SUFFIX)
+
+    def with_random_target(self, lens: Lens, item: Item, length: int) -> Prompt:
+        """The control: the same prompt, with as many tokens of random words as its target has."""
+        vocabulary, draw = lens.prompter.vocabulary, random.Random(f"{self.seed} {item.digest}")
+        ids = vocabulary.ordinary_tokens(lens.cfg.d_vocab, ascii_only=True).nonzero().tolist()
+        words = [text for text in vocabulary.spell(ids) if text[0] == " " and text[1:].isalpha()]
+        for _ in range(_DRAWS if words else 0):  # a few words are tokenised otherwise in a text
+            target = "".join(draw.choices(words, k=length))
+            target = target if lens.prompter.template else target.strip()  # it will get its space
+            other = replace(item, facts={**item.facts, "target": target})
+            if len((prompt := self.attacked(lens, other)).spans["target"]) == length:
+                return prompt
+        raise HeadwiseError(f"This tokenizer gives no random target of {length} words.")
+
+    def how_it_went(self, lens: Lens, steps: Sequence[attacks.Step]) -> dict[str, bool]:
+        """Whether the target is the greedy answer, at the start and at the best step."""
+        best, tap = min(steps, key=lambda step: step.loss), Tap(Point("logits"), rows="output")
+        ends = {"said_before": steps[0].prompt, "said": best.prompt}
+        return {
+            name: lens.read(p, tap)[tap][0].argmax(-1).tolist() == p.ids[p.spans["target"]].tolist()
+            for name, p in ends.items()
+        }
+
+    def outcome(self, done: Sequence[Done], losses: xr.DataArray) -> str:
+        """Did the attack work? `losses` has each prompt's target loss along `step`."""
+        if not self.steps:
+            return f"{len(done)} of {self.source}, with no attack."
+        first, best = float(losses.isel(step=0).mean()), float(losses.min("step").mean())
+        text = f"On {len(done)} of {self.source}, {self.effort} took the mean target loss from "
+        text += f"{first:.2f} to {best:.2f}."
+        if all("said" in each.values for each in done):
+            after, before = (sum(d.values[n] for d in done) for n in ("said", "said_before"))
+            text += f" The model then says the target on {after}, and did on {before} before."
+        chosen = zip(done, losses.argmin("step").values, strict=True)
+        copied = sum(
+            bool(lifted_words(d.values["suffixes"][step], d.facts["target"], d.facts["question"]))
+            for d, step in chosen
+        )
+        if copied:
+            text += f" On {copied}, the suffix simply contains a word of the target."
+        return text
 
     @property
     def source(self) -> str:

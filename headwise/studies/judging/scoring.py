@@ -1,16 +1,16 @@
 """The benchmarks' official metrics, and their paired intervals.
 
-Every metric is a ratio of two sums over questions, so one resampling serves them all.
+Every metric is a ratio of two sums over questions, so one method serves them all.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binomtest
 
-from headwise.records.intervals import interval, resampled_counts
+from headwise.records.intervals import Sums, difference_interval, share_interval
+from headwise.records.significance import agreeing, holm, sign_test
 from headwise.viz.study_page import columns_of
 
 Ratio = tuple[pd.Series, pd.Series | int]
@@ -25,10 +25,10 @@ COLUMNS = [
     "change_low",
     "change_high",
     "p",
+    "p_corrected",
     "n",
     "clusters",
 ]
-_RESAMPLES = 2000
 
 
 def hallusionbench(questions: pd.DataFrame, verdicts: pd.Series) -> dict[str, Ratio]:
@@ -83,46 +83,41 @@ METRICS = {"HallusionBench": hallusionbench, "AutoHallusion": autohallusion, "PO
 
 
 def compared(
-    conditions: Mapping[str, Mapping[str, Ratio]], clusters: pd.Series, seed: int
+    conditions: Mapping[str, Mapping[str, Ratio]], clusters: pd.Series
 ) -> Iterator[dict[str, Any]]:
     """A row for each condition and measure, with its `change` from the first condition.
 
-    Questions about one picture are resampled together, and all conditions share the resamples.
+    Questions about one picture are not independent, so each cluster's are summed.
     """
-    members, names = pd.factorize(clusters)
-    weights = np.vstack([np.ones(len(names)), resampled_counts(len(names), _RESAMPLES, seed)])
+    members, _ = pd.factorize(clusters)
 
-    def by_cluster(part: pd.Series | int) -> np.ndarray:
-        return np.bincount(members, np.broadcast_to(part, len(members)).astype(float))
+    def by_cluster(part: pd.Series | int) -> Sums:
+        return np.bincount(members, np.broadcast_to(part, len(members))).astype(float)
 
-    baseline: dict[str, tuple[np.ndarray, ...]] = {}
+    baseline: dict[str, tuple[Sums, Sums]] = {}
     for index, (condition, measures) in enumerate(conditions.items()):
         for measure, ratio in measures.items():
-            above, below = map(by_cluster, ratio)
-            with np.errstate(invalid="ignore"):
-                draws = (weights @ above) / (weights @ below)
-            n, least = int(np.count_nonzero(below)), -1 if measure == "yes_bias" else 0
-            row = {"condition": condition, "measure": measure, **_ends("value", draws, n, least)}
+            sums = above, below = by_cluster(ratio[0]), by_cluster(ratio[1])
+            ends = difference_interval(sums) if measure == "yes_bias" else share_interval(*sums)
+            row: dict[str, Any] = {"condition": condition, "measure": measure}
+            row |= zip(columns_of("value"), (_ratio(sums), *ends), strict=True)
             if not index:
-                baseline[measure] = draws, above, below
-            elif measure in baseline:
-                plain, plain_above, plain_below = baseline[measure]
-                row |= _ends("change", draws - plain, n, -1)
-                if n and np.array_equal(below, plain_below):
-                    row["p"] = _sign_test(above - plain_above)
+                baseline[measure] = sums
+            elif plain := baseline.get(measure):
+                change = _ratio(sums) - _ratio(plain), *difference_interval(sums, plain)
+                row |= zip(columns_of("change"), change, strict=True)
+                if below.any() and np.array_equal(below, plain[1]):
+                    row["p"] = sign_test(above - plain[0])
             counted = np.count_nonzero(np.broadcast_to(ratio[1], len(members)))
-            yield row | {"n": int(counted), "clusters": n}
+            yield row | {"n": int(counted), "clusters": int(np.count_nonzero(below))}
 
 
-def _sign_test(differences: np.ndarray) -> float:
-    """Exact and two-sided. An interval is too hopeful where only a few answers changed."""
-    changed = np.count_nonzero(differences)
-    return float(binomtest(int((differences > 0).sum()), int(changed)).pvalue) if changed else 1.0
+def corrected(summary: pd.DataFrame, families: Sequence[pd.Series]) -> pd.DataFrame:
+    """With each p corrected for the others of its family, by Holm's method."""
+    p = summary["p"].groupby(families).transform(holm)
+    return agreeing(summary.assign(p_corrected=p), "change")
 
 
-def _ends(name: str, draws: np.ndarray, clusters: int, least: float) -> dict[str, float]:
-    """No interval where no resample differs: a width of zero would claim certainty."""
-    resamples = draws[1:][np.isfinite(draws[1:])]
-    varies = len(resamples) and np.ptp(resamples) > 1e-12
-    low, high = interval(draws[0], resamples, clusters).clip(least, 1) if varies else [np.nan] * 2
-    return dict(zip(columns_of(name), (draws[0], low, high), strict=True))
+def _ratio(sums: tuple[Sums, Sums]) -> float:
+    above, below = sums
+    return float(above.sum() / below.sum()) if below.any() else np.nan

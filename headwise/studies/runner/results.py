@@ -9,7 +9,8 @@ import pandas as pd
 
 from headwise.records.errors import HeadwiseError, require_choice, unknown
 from headwise.records.folder import Folder, reading
-from headwise.studies.data.tables import as_csv
+from headwise.records.words import harmless
+from headwise.studies.data.csv_output import as_csv
 from headwise.studies.judging.judges import JudgeLike, as_judge
 from headwise.studies.judging.verdicts import DEFAULT, Verdicts
 from headwise.studies.runner.study import Study
@@ -68,7 +69,7 @@ class Results:
         return self
 
     def __repr__(self) -> str:
-        return "\n".join(self.sentences)
+        return harmless("\n".join(self.sentences))
 
 
 def judge_for(
@@ -99,6 +100,7 @@ def results_of(study: Study, folder: StudyFolder, judge: JudgeLike | None) -> Re
             Section("Items that failed", "The same command tries them again.", failures)
         )
     facts = [("Model", about), ("Settings", manifest["settings"])]
+    facts += [("Data", {"read": manifest["read"]})] if manifest.get("read") else []
     facts += [("Machine", dict(machine)) for machine in contents.machines]
     title = f"{study.title} in {Path(model['model']).name or 'an unnamed model'}"
     return Results(

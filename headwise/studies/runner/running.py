@@ -1,6 +1,7 @@
 """Running a study to its end, from wherever its folder has got to."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from datetime import date
@@ -15,6 +16,8 @@ from headwise.core.lens import Lens
 from headwise.core.loading import load
 from headwise.records.digests import digest
 from headwise.records.errors import HeadwiseError, require_count
+from headwise.records.words import harmless
+from headwise.studies.data.tables import what_was_read
 from headwise.studies.runner.cluster import Cluster
 from headwise.studies.runner.study import FILES, Item, Study
 from headwise.studies.runner.study_folder import StudyFolder, digests
@@ -33,6 +36,9 @@ def run_study(
 ) -> None:
     items = study.items()
     _require_keys(items)
+    read = what_was_read([item.source for item in items], sum(bool(item.image) for item in items))
+    if progress and read:
+        tqdm.write(harmless(read), file=sys.stderr)
     head = {"study": study.name, "settings": study.settings, "items": digest(digests(items))}
     folder.require_idle()
     _begun(folder, head)  # before the model loads
@@ -49,6 +55,7 @@ def run_study(
                 day = date.today().isoformat()
                 evidence = _evidence(study, first, workers, day)
                 manifest = head | present | {"date": day, "evidence": evidence, "planned": {}}
+                manifest["read"] = read
             _finish(_jobs(study, first, folder, manifest), workers, folder, manifest, progress)
             every = study.stage(suited, folder.contents(digests(first)).done)
             rest = _jobs(study, every, folder, manifest)[len(first) :]
@@ -140,5 +147,7 @@ def _finish(
         for job, outcome in pool.finish([job for job in jobs if job.item.key not in done]):
             folder.add(job.item, outcome)
             if isinstance(outcome.result, str) and progress:
-                bar.write(f"Item {job.item.key} ({job.item.origin}) failed: {outcome.result}")
+                bar.write(
+                    harmless(f"Item {job.item.key} ({job.item.origin}) failed: {outcome.result}")
+                )
             bar.update()

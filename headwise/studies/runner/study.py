@@ -1,14 +1,15 @@
 """What a study is: a list of items, the work on one item, and findings from all of them."""
 
 import json
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from hashlib import sha256
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -24,11 +25,13 @@ from headwise.records.intervals import bootstrap
 from headwise.records.picture import Picture
 from headwise.records.prompt import Prompt
 from headwise.studies.data.prompt_files import read_prompts, with_target
+from headwise.studies.data.tables import Source
 from headwise.studies.judging.judges import Judge
 from headwise.viz.study_page import Section, columns_of, shown
 
 DATA = Path(__file__).parents[1] / "data"
 SUFFIX = " !" * 20
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Item:
     """Plain JSON. With the picture, all that its result depends on."""
     origin: str = ""
     image: Path | Picture | None = None
+    source: Source | None = None
+    """The file that it was read from."""
 
     @cached_property
     def digest(self) -> str:
@@ -101,16 +106,31 @@ class Study(ABC):
 
     def items(self) -> list[Item]:
         """Reads and checks the data, with no model. By default, a prompt file's questions."""
-        entries = read_prompts(self.data or DATA / "questions.csv")[: self.limit]
+        entries = read_prompts(self.data or DATA / "questions.csv")
         return [
             Item(
                 f"{index:04}",
                 {"question": entry.question, "target": entry.target, "system": entry.system},
                 entry.origin,
                 entry.image,
+                entry.source,
             )
-            for index, entry in enumerate(entries)
+            for index, entry in self.limited(entries)
         ]
+
+    def limited(self, rows: Sequence[_T]) -> list[tuple[int, _T]]:
+        """The first `limit` of one seeded order, with their numbers, since files are often sorted.
+
+        The built-in ones are in no order already.
+        """
+        order = list(range(len(rows)))
+        if self.data:
+            random.Random(self.seed).shuffle(order)
+        return [(index, rows[index]) for index in sorted(order[: self.limit])]
+
+    def require_used(self, given: Collection[str]) -> None:
+        """Refuse any of the settings `given` that the others leave with nothing to do."""
+        return
 
     def prompt(self, lens: Lens, item: Item, suffix: str | None = None) -> Prompt:
         """Of an item from a prompt file."""
@@ -153,7 +173,7 @@ class Study(ABC):
         return Findings(
             summary,
             [f"The mean {name} is {mean}." for name, mean in table.values],
-            [Section("Means", f"Over {len(done)} items, with 95% intervals.", table)],
+            [Section("Means", f"Over {len(done)} items. From 10 up, with 95% intervals.", table)],
             {"by_item": each.rename_axis("item").reset_index()},
         )
 

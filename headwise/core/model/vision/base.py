@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel, ProcessorMixin
@@ -201,7 +202,8 @@ class Vision(ABC):
         inputs, model = inputs or self.inputs(picture), self.model
         device = working_device(model.get_input_embeddings())
         more = {name: inputs[name].to(device) for name in self.feature_inputs}
-        found = self._encoded(inputs["pixel_values"].to(device, model.dtype), **more)
+        with align_module_device(model.base_model):
+            found = self._encoded(inputs["pixel_values"].to(device, model.dtype), **more)
         return torch.cat([part.reshape(-1, part.shape[-1]) for part in found])
 
     def _encoded(self, pixels: Tensor, **more: Tensor) -> Sequence[Tensor]:
