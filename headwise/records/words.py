@@ -41,8 +41,9 @@ def begins_with(text: str, start: str) -> bool:
 def lifted_words(suffix: str, target: str, given: str) -> list[str]:
     """The target's words that a suffix holds, and that were not in the text `given` before."""
     known, held = set(words(given)), words(suffix)
+    as_written = {folded(word): word for word in _WORD.findall(target)}
     return [
-        word
+        as_written.get(word, word)
         for word in dict.fromkeys(words(target))
         if word not in known
         and (len(word) > 3 or word.isdigit() or not word.isascii())

@@ -79,9 +79,7 @@ def alignment(
     tested = run.controls["step"].values.tolist() if "step" in run.controls.dims else []
     notes += [f"Values are rounded to {DIGITS} digits.", *token_notes]
     notes += [
-        f"Heads are tested at steps {' and '.join(map(str, tested))} only."
-        if tested
-        else "No controls were recorded."
+        "Heads are tested only before any attack." if tested else "No controls were recorded."
     ]
 
     reaches = {

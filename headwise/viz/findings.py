@@ -84,6 +84,9 @@ def _direction(run: Run) -> str:
     text += _controls(run, run.steps)
     if run.steps and not math.isnan(start := _cosine(run, 0)):
         text += f" At the start they {Agreement.of(start)} ({start:.3f}).{_controls(run, 0)}"
+    if run.steps > 1:
+        low, high = float(run.history["cosine"].min()), float(run.history["cosine"].max())
+        text += f" Over all the steps, the cosine lay between {low:.3f} and {high:.3f}."
     return text
 
 

@@ -68,7 +68,7 @@ def test_a_suffix_that_holds_the_target_s_word_is_pointed_out(lens):
         changes = (run.changes[0], replace(run.changes[1], text=text))
         return findings([replace(run, changes=changes)])[0]
 
-    assert "contains “madrid”" in first_line(" !xMadrid !")
+    assert "contains “Madrid”" in first_line(" !xMadrid !")
     assert "contains" not in first_line(" France is !")  # which the question has too
     assert "1 step." in " ".join(findings([run]))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 import pandas as pd
@@ -37,7 +38,7 @@ def check(lens: Lens) -> pd.DataFrame:
     }
     stock = {kind: lens.stock_logits(prompt) for kind, prompt in prompts.items()}
     before = _state(lens.model)  # only now: transformers hooks a vision tower on its first use
-    with lens.edited() as own:
+    with lens.pinned(date.today(), lens.chunks.tokens) as own:  # which runs the tower once
         rows = [
             (name, kind, error, limit)
             for kind, prompt in prompts.items()
