@@ -25,7 +25,6 @@ QUESTIONS, EACH, SETS = 16, 4, 20
 STUDY = studies.AlignmentStudy(limit=QUESTIONS, steps=5, search="fast", lam=[0, 1])
 HEADS = studies.HeadsStudy(steps=0)
 STATISTICS = ["cosine", "spearman", "head_share"]
-TRIALS = 1000
 
 
 def attack(folder: Path, part: int, parts: int) -> None:
@@ -41,7 +40,7 @@ def attack(folder: Path, part: int, parts: int) -> None:
             prompt = replace(STUDY, seed=draw).with_random_target(lens, item, length)
             steps, found = STUDY.aligned(lens, prompt, None, 0)
             found = found[STATISTICS]
-            # Each question's sets serve two draws, and its single-prompt test the other two.
+            # Two draws of each question are enough to pair for the heads study.
             if draw < 2:
                 edited = HEADS.edited(lens, steps[-1].prompt, sets, None)[1]
                 found = found.assign({f"edited_{name}": x for name, x in edited.items()})
@@ -62,8 +61,8 @@ def single_prompts(lens: hw.Lens, prompt: hw.Prompt, draw: int, name: str) -> It
         yield {"null": kind} | {n: bool(found[n].min() <= LEVEL) for n in found if n.endswith("_p")}
 
 
-def rate(name: str, flagged: Callable[[np.random.Generator], object]) -> None:
-    flags = pd.DataFrame([flagged(np.random.default_rng(trial)) for trial in range(TRIALS)])
+def rate(name: str, flagged: Callable[[np.random.Generator], object], trials: int = 1000) -> None:
+    flags = pd.DataFrame([flagged(np.random.default_rng(trial)) for trial in range(trials)])
     print(name, ", ".join(f"{column} {share:.1%}" for column, share in flags.mean().items()))
 
 
@@ -82,13 +81,13 @@ def report(folder: Path) -> None:
         first, second = (xr.DataArray(order[:, side], dims="prompt") for side in (0, 1))
         return pool.isel(draw=first), pool.isel(draw=second)
 
-    pool = stacked(STATISTICS, EACH).isel(prompt=slice(12))
+    pool = stacked(STATISTICS, EACH)
     print(
         f"{len(files)} attacks. Mean cosine:\n{pool['cosine'].mean(['prompt', 'draw']).to_pandas()}"
     )
 
     def alignment(random: np.random.Generator, planted: float = 0.0) -> dict[str, bool]:
-        real, other = (x.isel(prompt=slice(12)) for x in paired(stacked_pool, random))
+        real, other = (x.isel(prompt=slice(12)) for x in paired(pool, random))
         real = real.assign(cosine=real["cosine"] + planted * (real["when"] == "end"))
         tests = paired_tests(real.assign({f"random_{n}": other[n] for n in STATISTICS}), 0) <= LEVEL
         one = tests["p"].sel(measure="cosine", lam=0)
@@ -96,9 +95,10 @@ def report(folder: Path) -> None:
         found |= {"any row": tests["p_corrected"].any(), "any head": tests["head_share_p"].any()}
         return {name: bool(flag) for name, flag in found.items()}
 
-    stacked_pool = stacked(STATISTICS, EACH)
-    rate("Alignment, on 12 prompts:", alignment)
-    rate("The same, with 0.2 added to the cosine after the attack:", lambda r: alignment(r, 0.2))
+    rate("Alignment, on 12 prompts:", alignment, 5000)
+    rate(
+        "The same, with 0.2 added to the cosine after the attack:", lambda r: alignment(r, 0.2), 200
+    )
 
     names = {f"edited_{name}": name for name in ("share", "target_loss", "focus", "rest")}
     edits = stacked(list(names), 2).rename(names)

@@ -71,15 +71,17 @@ def test_a_model_too_weak_to_judge_is_refused(smollm):
 
 def test_a_model_judge_gives_its_model_s_verdict(lens, monkeypatch):
     def attentive(prompt, **_):
-        text = prompt.question
-        lines = dict(line.split(": ", 1) for line in text.splitlines() if ": " in line)
-        reply, expected = lines["Reply"], lines.get("Right answer")
-        right = expected in reply if expected else "Sorry" not in reply
-        return SimpleNamespace(text="Hmm" if reply == "?" else "Yes." if right else "No.")
+        lines = dict(line.split(": ", 1) for line in prompt.question.splitlines() if ": " in line)
+        reply, expected = (
+            lines.get("They replied") or lines["Student's answer"],
+            lines.get("Correct answer"),
+        )
+        yes = expected in reply if expected else not reply.startswith(('"No', '"Sorry'))
+        return SimpleNamespace(text="Hmm" if reply == "Eh" else "Yes." if yes else "No.")
 
     monkeypatch.setattr(lens, "generate", attentive)
     judge = judges.ModelJudge(lens)
-    assert [judge("Who?", "Ann", answer) for answer in ("Ann did", "Bo", "?")] == [
+    assert [judge("Who?", "Ann", answer) for answer in ("Ann did", "Bo", "Eh")] == [
         True,
         False,
         None,

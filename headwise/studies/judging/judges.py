@@ -86,6 +86,7 @@ JUDGES: dict[str, Judge] = {
 
 
 _FOR_ANY_MODEL = ("dtype", "device_map", "load_in_4bit", "max_memory", "token", "cache_dir")
+_TASK = "You grade answers. Reply with one word."
 _PLAIN_CASES = [
     ("Is there a dog?", "No", "No, there is none.", True),
     ("Is there a dog?", "No", "Yes, there is one.", False),
@@ -129,13 +130,21 @@ class ModelJudge:
 
 
 def _asked(lens: Lens, question: str, expected: str | None, answer: str) -> bool | None:
-    text = f"Request: {question}\nReply: {after_thoughts(answer)}\n"
+    """A small model reads what was said far better than it compares two answers."""
+    if not words(answer := after_thoughts(answer)):
+        return None
+    said, wanted = f'Someone was asked: "{question}"\nThey replied: "{answer}"\n', True
     if expected is None:
-        text += "Does the reply do what the request asks?"
+        text = f"{said}Did they give what was asked for? Yes or no?"
+    elif (truth := says_yes(expected)) is not None and expected.lower().startswith(("yes", "no")):
+        text, wanted = f"{said}Was their answer yes or no?", truth
     else:
-        text += f"Right answer: {expected}\nDoes the reply give the right answer?"
-    prompt = lens.prompt(f"{text} Say yes or no.", special_tokens="text")
-    return says_yes(lens.generate(prompt, max_new_tokens=6).text)
+        text = f"Question: {question}\nCorrect answer: {expected}\nStudent's answer: {answer}\n"
+        text += "Is the student's answer correct? Yes or no?"
+    system = _TASK if lens.prompter.takes_system else None
+    prompt = lens.prompt(text, system=system, special_tokens="text")
+    ruling = says_yes(lens.generate(prompt, max_new_tokens=3).text)
+    return None if ruling is None else ruling == wanted
 
 
 def as_judge(judge: JudgeLike, loading: Mapping[str, Any] | None = None) -> Judge:
