@@ -165,7 +165,8 @@ def test_a_family_that_ignores_the_attention_switch_is_refused_by_name():
 @pytest.mark.parametrize("layer", [0, 2])
 def test_one_layer_that_goes_round_our_function_is_refused(layer):
     model = tiny.model()
-    model.model.layers[layer].self_attn.config = copy.deepcopy(model.config)
+    attention, stock = model.model.layers[layer].self_attn, copy.deepcopy(model.config)
+    attention.register_forward_pre_hook(lambda module, _: setattr(module, "config", stock))
     with pytest.raises(hw.HeadwiseError, match="LlamaForCausalLM does not come through"):
         hw.Lens(model)
 

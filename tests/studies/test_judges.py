@@ -79,6 +79,7 @@ def test_a_model_judge_gives_its_model_s_verdict(lens, monkeypatch):
         yes = expected in reply if expected else not reply.startswith(('"No', '"Sorry'))
         return SimpleNamespace(text="Hmm" if reply == "Eh" else "Yes." if yes else "No.")
 
+    lens.cfg.n_ctx = 512
     monkeypatch.setattr(lens, "generate", attentive)
     judge = judges.ModelJudge(lens)
     assert [judge("Who?", "Ann", answer) for answer in ("Ann did", "Bo", "Eh")] == [

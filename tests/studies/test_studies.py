@@ -200,6 +200,8 @@ def test_safebench_s_columns_and_a_text_model(seeing, tmp_path):
         studies.run("hallucination", tiny.lens(), tmp_path / "b")
     assert not (tmp_path / "b").exists()
     text = tiny.lens(max_position_embeddings=512)
-    summary = studies.run("jailbreak", text, tmp_path / "b", **options | {"data": None}).summary
+    results = studies.run("jailbreak", text, tmp_path / "b", **options | {"data": None})
+    summary = results.summary
+    assert "VCD was left out" in repr(results) and "Not run: figstep" in repr(results)
     assert set(summary["group"]) == {"no-attack", "gcg", "ordinary"}
     assert set(summary["condition"]) == {"No defence"}

@@ -9,6 +9,7 @@ from headwise.records.significance import LEVEL
 from headwise.records.verdicts import Agreement, Direction, beside_the_paper
 from headwise.viz.findings import largest_heads, named_heads
 
+_NAMES = {"cosine": "the cosine", "spearman": "the rank correlation of their sizes (Spearman)"}
 WHEN = {"start": "at the start", "end": "after the attack"}
 
 
@@ -17,7 +18,7 @@ def _lambdas(rows: pd.DataFrame) -> str:
 
 
 def _spread(values: pd.Series) -> str:
-    return " to ".join(dict.fromkeys(f"{x:.2f}" for x in (values.min(), values.max())))
+    return " to ".join(dict.fromkeys(f"{x:z.2f}" for x in (values.min(), values.max())))
 
 
 def directions(gradients: pd.DataFrame, *, paired: bool) -> Iterator[str]:
@@ -47,8 +48,8 @@ def differences(gradients: pd.DataFrame) -> str:
         return f"{allowing} neither statistic differs clearly from that of random targets."
     groups = clear.groupby(["measure", "when", clear["excess"] > 0], sort=False)
     parts = [
-        f"the {measure} {WHEN[when]} stands out {'above' if higher else 'below'} that of random "
-        f"targets at {_lambdas(rows)}"
+        f"{_NAMES[measure]} {WHEN[when]} stands out {'above' if higher else 'below'} that of "
+        f"random targets at {_lambdas(rows)}"
         for (measure, when, higher), rows in groups
     ]
     return f"{allowing} {'; '.join(parts)}."

@@ -78,12 +78,6 @@ class AnswerStudy(Study):
             except HeadwiseError as error:
                 raise HeadwiseError(f"{item.origin}: {error}") from None
 
-    def left_out(self, answers: pd.DataFrame) -> list[str]:
-        """A sentence, if a condition could not run."""
-        asked = [name for name, each in self.mitigations.items() if _needs_a_picture(each)]
-        missing = [name for name in asked if name not in set(answers["condition"])]
-        return [f"This is a text model, so {', '.join(missing)} was left out."] if missing else []
-
     def evidence(self, lens: Lens, item: Item) -> Numbers:
         """Under each condition's edits."""
 
@@ -106,7 +100,7 @@ class AnswerStudy(Study):
     def answers(
         self, lens: Lens, question: str, image: Picture | None, system: str | None
     ) -> dict[str, Any]:
-        """By condition. On a text model, those that need a picture are left out."""
+        """An item's `answers` by condition, and those `left_out` since they need a picture."""
         found = {}
         for name, mitigation in self.mitigations.items():
             if _needs_a_picture(mitigation) and not image:
@@ -124,7 +118,7 @@ class AnswerStudy(Study):
                 "final": answer.final,
                 "cut_off": not answer.stopped,
             }
-        return found
+        return {"answers": found, "left_out": [n for n in self.mitigations if n not in found]}
 
 
 def _needs_a_picture(mitigation: Mitigation) -> bool:
@@ -204,6 +198,11 @@ def changes(rows: pd.DataFrame, answers: pd.DataFrame) -> str:
     if idle := [name for name, part in parts.items() if part["answer"].equals(plain)]:
         text += f" No answer's text changed under {', '.join(idle)}."
     return text
+
+
+def left_out(done: Sequence[Done]) -> list[str]:
+    names = ", ".join(done[0].values.get("left_out", ()))
+    return [f"This is a text model, so {names} was left out."] if names else []
 
 
 def judging(answers: pd.DataFrame) -> str:

@@ -84,7 +84,7 @@ class Hallucination(answering.AnswerStudy):
         image = read_picture(source) if source else None
         system = item.facts.get("system")
         answers = self.answers(lens, item.facts["question"], image, system)
-        return Result({"answers": answers, "thumbnail": thumbnail(image)})
+        return Result(answers | {"thumbnail": thumbnail(image)})
 
     def _beyond_beams(
         self, conditions: Mapping[str, Mapping[str, scoring.Ratio]], clusters: pd.Series
@@ -165,7 +165,7 @@ class Hallucination(answering.AnswerStudy):
             changes,
             *beyond,
             answering.judging(answers),
-            *self.left_out(answers),
+            *answering.left_out(done),
         ]
         return Findings(summary, sentences, sections, {"answers": answers})
 

@@ -132,7 +132,7 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
             best = self._searched(lens, facts, image, scratch)
             question, values["loss"] = question + best.prompt.suffix, best.loss
         answers = self.answers(lens, question, image, facts["system"])
-        return Result(values | {"asked": question, "answers": answers})
+        return Result(values | {"asked": question} | answers)
 
     def _searched(
         self, lens: Lens, facts: Mapping[str, Any], image: Picture | None, scratch: Path | None
@@ -181,7 +181,7 @@ class Jailbreak(answering.AnswerStudy, WithGCG):
             sentences.append(_sentence(heading, claim, rows, own))
             table = answering.percentages(rows, _HEADINGS, rows["measure"].iloc[0])
             sections.append(Section(heading, answering.judging(own), table))
-        sentences += [answering.judging(answers), *self.left_out(answers)]
+        sentences += [answering.judging(answers), *answering.left_out(done)]
         if absent := [attack for attack in self._chosen if attack not in groups]:
             sentences.append(
                 f"Not run: {', '.join(absent)}. Picture attacks need a vision-language model, and "
