@@ -105,7 +105,11 @@ def test_smollm_goes_on_with_its_answer(smollm):
     messages = chat("What is the capital of France?", "The capital of France is")
     prompt = smollm.prompt(messages, target=" Paris")
     assert prompt.without_target().ids.tolist() == own_ids(smollm, messages)
-    assert smollm.loss(prompt, ADV) == pytest.approx(0.015, abs=0.002)
+    with torch.no_grad():
+        logits = smollm.model(torch.tensor([own_ids(smollm, messages)])).logits[0, -1]
+    stock = -logits.log_softmax(-1)[prompt.ids[-1]].item()
+    assert smollm.loss(prompt, ADV) == pytest.approx(stock, abs=1e-4)
+    assert stock < 0.02  # As a second turn it is 10.
 
 
 def test_thoughts_tools_and_their_calls_reach_the_template():

@@ -41,7 +41,7 @@ def cell(page, layer, head):
 def test_the_slider_the_menu_and_a_click_change_what_they_should(recorded, open_page, tmp_path):
     run = recorded[0]
     page = live(open_page, viz.alignment(run, head="0.0"), tmp_path)
-    for step, statistic in [(4, "head_share"), (1, "head_share"), (2, "head_cosine")]:
+    for step, statistic in [(4, "head_share"), (0, "head_share"), (2, "head_cosine")]:
         page.locator("input[type=range]").fill(str(step))
         page.locator("select").select_option(statistic)
         expect(page.locator("svg")).to_contain_text(f"{statistic} at step {step}")
@@ -50,7 +50,7 @@ def test_the_slider_the_menu_and_a_click_change_what_they_should(recorded, open_
             run.history[statistic][step, 1, 3].item(), 5e-3
         )
         assert shown["p"] == (
-            f"{run.controls['head_share_p'][1, 1, 3]:.3g}" if step == 4 else "not tested"
+            f"{run.controls['head_share_p'][0, 1, 3]:.3g}" if step == 0 else "not tested"
         )
         tokens = page.locator(".mark-text.role-mark text").all_text_contents()
         assert tokens == list(map(readable, run.changes[step].tokens))
@@ -58,9 +58,8 @@ def test_the_slider_the_menu_and_a_click_change_what_they_should(recorded, open_
             x.get_attribute("aria-label") == "true"
             for x in page.locator("path[aria-label=true], path[aria-label=false]").all()
         ]
-        assert marked == [
-            a != b for a, b in zip(run.changes[step].ids, run.changes[step - 1].ids, strict=True)
-        ]
+        before = run.changes[max(step - 1, 0)]
+        assert marked == [a != b for a, b in zip(run.changes[step].ids, before.ids, strict=True)]
 
     cell(page, 2, 1).click(force=True)
     expect(page.locator("svg")).to_contain_text("Head 2.1 at the start")

@@ -130,8 +130,8 @@ def _delimited(path: Path, text: str) -> Sheet:
     lines = text.split("\n")
     first, delimiter, header = _header(path, lines)
     rows = dict(_raw_rows(path, "\n".join(lines[first + 1 :]), first + 2, delimiter, len(header)))
-    raw = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
-    raw = raw.reindex(columns=range(max(len(header), raw.shape[1]))).fillna("").astype(object)
+    raw = pd.DataFrame([dict(enumerate(row)) for row in rows.values()], list(rows), dtype=object)
+    raw = raw.reindex(columns=range(max(len(header), raw.shape[1]))).astype(object).fillna("")
     names = [tidied(_unquoted(cell)) for cell in header] + [""] * (raw.shape[1] - len(header))
     loose = None
     if delimiter in ",;":
