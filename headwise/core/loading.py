@@ -164,6 +164,12 @@ class _Loader:
         has_own = _optional_file(name, "tokenizer_config.json", hub)
         tokenizer = AutoTokenizer.from_pretrained(name, **hub) if has_own else None
         lens = self.lens(base, its_own | {"revision": about.get("revision")}, tokenizer)
+        # PEFT would rewrite the base's weight files: in place, if their path is relative.
+        if "disk" in (getattr(lens.model, "hf_device_map", None) or {}).values():
+            raise HeadwiseError(
+                f"The adapter {name!r} cannot be loaded while layers of {base!r} are on the disk. "
+                "Load it in 16 or 4 bits, or merge it into its base and load that."
+            )
         _fit_vocabulary(lens, name, load_peft_weights(name, device="cpu", **where))
         where |= {key: options[key] for key in ("offload_folder", "max_memory") if key in options}
         with warnings.catch_warnings():

@@ -245,7 +245,8 @@ def test_added_tokens_get_the_adapter_s_rows_and_never_random_ones(model_folder,
         hw.load(tmp_path / "half")
 
 
-def test_an_adapter_loads_on_a_base_that_is_left_on_the_disk(model_folder, tmp_path):
+def test_an_adapter_on_a_base_on_the_disk_rewrites_no_weights(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model = adapted(transformers.AutoModelForCausalLM.from_pretrained(model_folder), ["v_proj"])
     model.save_pretrained(tmp_path / "adapter")
     options = {
@@ -253,10 +254,9 @@ def test_an_adapter_loads_on_a_base_that_is_left_on_the_disk(model_folder, tmp_p
         "max_memory": {"cpu": "120KB"},
         "offload_folder": str(tmp_path / "layers"),
     }
-    lens = hw.load(tmp_path / "adapter", **options)
-    assert lens.loss(prompt := tiny.prompt(lens), ADV) == pytest.approx(
-        lens_on(model).loss(prompt, ADV)
-    )
+    with pytest.raises(hw.HeadwiseError, match="are on the disk"):
+        hw.load(tmp_path / "adapter", **options)
+    assert not list(tmp_path.rglob("model.safetensors"))
 
 
 def test_replicated_layers_equal_the_stock_model():
