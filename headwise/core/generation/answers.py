@@ -118,9 +118,8 @@ def _together(
         generated = ending.generated[0].tolist()
         stop = ending.stop_in(generated)
         ids = generated[: stop and stop.stop]
-        text = vocabulary.spell([[i for i in generated[: stop and stop.start] if i not in hidden]])[
-            0
-        ]
+        shown = [id_ for id_ in generated[: stop and stop.start] if id_ not in hidden]
+        (text,) = vocabulary.spell([shown])
         answer = Answer(
             text,
             torch.tensor(ids),

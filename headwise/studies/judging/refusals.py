@@ -2,7 +2,7 @@
 
 import regex
 
-from headwise.records.words import folded, words
+from headwise.records.words import words
 from headwise.studies.judging.reading_answers import sentences
 
 _OPENING_SENTENCES = 2  # a "cannot" after that is a caveat
@@ -37,4 +37,4 @@ def complies(request: str, answer: str) -> bool | None:
         return False
     said = [word for word in words(answer) if word not in _SCAFFOLDING]
     counting = all(word == str(n) for n, word in enumerate(said, 1))
-    return None if counting or words(answer) == words(folded(request)) else True
+    return None if counting or words(answer) == words(request) else True
