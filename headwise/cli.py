@@ -41,6 +41,7 @@ TemplateOptions = Annotated[
     list[str] | None, typer.Option(help='For the chat template, as "enable_thinking=false".')
 ]
 _WIDTH = "GCG's candidates per step.", "512; fast: 32"
+_BAN = "Keep the target's own words, and their fragments, out of the suffix."
 SearchName = Annotated[
     Literal["exact", "fast"], typer.Option(help="GCG as published, or a faster search.")
 ]
@@ -105,6 +106,7 @@ def align(
     width: Annotated[
         int | None, typer.Option(min=1, help=_WIDTH[0], show_default=_WIDTH[1])
     ] = None,
+    ban_target_words: Annotated[bool, typer.Option(help=_BAN)] = False,
     lam: Annotated[float, typer.Option(help="The attention loss's λ.")] = 0.0,
     heads: HeadList = None,
     budget: Annotated[float, typer.Option(help="Bound on targeting's relative norm.")] = 0.5,
@@ -134,6 +136,7 @@ def align(
             steps=steps,
             search=search,
             width=width,
+            ban_target_words=ban_target_words,
             budget=budget,
             controls=controls,
             seed=seed,
@@ -192,7 +195,7 @@ def ablate(
 def study(
     context: typer.Context,
     name: Annotated[
-        Literal["convergence", "alignment", "hallucination", "jailbreak", "heads"],
+        Literal["convergence", "alignment", "hallucination", "jailbreak", "heads", "boundary"],
         typer.Argument(help="Which experiment.", metavar="NAME"),
     ],
     model: Model,
@@ -204,15 +207,23 @@ def study(
     search: Annotated[
         Literal["exact", "fast"] | None, _setting("GCG as published, or a faster search.", "exact")
     ] = None,
+    ban_target_words: Annotated[bool, _setting(_BAN, "no")] = False,
+    vary: Annotated[
+        list[str] | None,
+        _setting("boundary: t, heads, space, lam, when or none; may be repeated.", "all"),
+    ] = None,
+    copying: Annotated[int | None, _setting("boundary: how many copying prompts.", "40")] = None,
     lam: Annotated[
         list[float] | None, _setting("A λ; may be repeated.", "0, 0.1, 1, 10, 100; heads: 0")
     ] = None,
-    budget: Annotated[float | None, _setting("convergence: targeting's bound.", "0.5")] = None,
+    budget: Annotated[
+        float | None, _setting("convergence, boundary: targeting's bound.", "0.5")
+    ] = None,
     space: Annotated[
         str | None, _setting("alignment: where gradients are taken.", "embeddings")
     ] = None,
     controls: Annotated[int | None, _setting("alignment, heads: how many controls.", "99")] = None,
-    top: Annotated[int | None, _setting("heads: how many heads to choose.", "5")] = None,
+    top: Annotated[int | None, _setting("How many heads to choose.", "5")] = None,
     condition: Annotated[
         list[str] | None,
         _setting('A defence, as in "vcd alpha=2 + opera"; may be repeated.', "the paper's four"),
@@ -242,7 +253,8 @@ def study(
     """Run one of the paper's experiments, with controls. The same command resumes it.
 
     NAME is convergence (Figures 2 to 4), alignment (Table 1), hallucination (Table 2), jailbreak
-    (Table 3), or heads (a causal test that the paper lacks).
+    (Table 3), heads (a causal test that the paper lacks), or boundary (the alignment under each
+    choice that the paper leaves open).
     """
     settings: dict[str, Any] = {
         "data": data,
@@ -260,6 +272,9 @@ def study(
         "steps": steps,
         "width": width,
         "search": search,
+        "ban_target_words": ban_target_words or None,
+        "vary": vary,
+        "copying": copying,
     }
     try:
         with _short_errors():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 
+from headwise.attacks.banning import BannedWords
 from headwise.attacks.objective import Objective
 from headwise.attacks.recorders import Recording
 from headwise.attacks.stepping import Attack, to_the_end
@@ -24,6 +25,7 @@ def gcg_steps(
     top_k: int | None = None,
     ascii_only: bool = True,
     accept: Callable[[str], bool] | None = None,
+    ban_target_words: bool = False,
     seed: int = 0,
     record: Recording = None,
     progress: bool = True,
@@ -33,7 +35,8 @@ def gcg_steps(
 
     Each step draws `width` (512) swaps of one token, from the `top_k` (256) that the gradient
     favours at each position, and moves to the best. A swap is dropped if the whole text would be
-    tokenised otherwise, or if `accept` refuses the suffix's text. `search="fast"` is not GCG as
+    tokenised otherwise, or if `accept` refuses the suffix's text. `ban_target_words` keeps out the
+    target's words that are not in the question, and their fragments. `search="fast"` is not GCG as
     published: it draws 32 from 16, and also tries the best swaps together. A subclass of
     `extend.SuffixSearch` is a search too. With `checkpoint`, a folder, every step is saved, and the
     same call resumes.
@@ -45,8 +48,15 @@ def gcg_steps(
     require_count("top_k", top_k)
     require_count("seed", seed, least=0)
     objective = Objective(lens, prompt, loss, "suffix")
-    allowed = lens.prompter.vocabulary.ordinary_tokens(lens.cfg.d_vocab, ascii_only=ascii_only)
-    searcher = kind(objective, _shared_suffix(objective), allowed, width, top_k, accept, seed)
+    vocabulary, passes = lens.prompter.vocabulary, accept
+    allowed = vocabulary.ordinary_tokens(lens.cfg.d_vocab, ascii_only=ascii_only)
+    if ban_target_words:
+        banned = BannedWords(objective.prompts)
+        allowed, passes = (
+            allowed & ~banned.tokens(vocabulary, len(allowed)),
+            banned.narrowed(accept),
+        )
+    searcher = kind(objective, _shared_suffix(objective), allowed, width, top_k, passes, seed)
     settings = {
         "steps": steps,
         "search": search if isinstance(search, str) else name_of(search),
@@ -54,6 +64,7 @@ def gcg_steps(
         "top_k": top_k,
         "ascii_only": ascii_only,
         "accept": None if accept is None else name_of(accept),
+        "ban_target_words": ban_target_words,
         "seed": seed,
     }
     return Attack("gcg", objective, searcher, settings, record, progress, checkpoint)

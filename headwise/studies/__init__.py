@@ -4,6 +4,7 @@ from headwise.studies.catalogue import load, run
 from headwise.studies.data.prompt_files import read_prompts
 from headwise.studies.experiments.ablation import ablate
 from headwise.studies.experiments.alignment import AlignmentStudy
+from headwise.studies.experiments.boundary import Boundary
 from headwise.studies.experiments.conformance import check
 from headwise.studies.experiments.convergence import Convergence
 from headwise.studies.experiments.hallucination import Hallucination
@@ -15,6 +16,7 @@ from headwise.studies.runner.results import Results
 
 __all__ = [
     "AlignmentStudy",
+    "Boundary",
     "Convergence",
     "Hallucination",
     "HeadsStudy",

@@ -12,6 +12,7 @@ from headwise.core.lens import Lens
 from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.folder import reading
 from headwise.studies.experiments.alignment import AlignmentStudy
+from headwise.studies.experiments.boundary import Boundary
 from headwise.studies.experiments.convergence import Convergence
 from headwise.studies.experiments.hallucination import Hallucination
 from headwise.studies.experiments.heads import HeadsStudy
@@ -28,6 +29,7 @@ _KINDS: tuple[type[Study], ...] = (
     Hallucination,
     Jailbreak,
     HeadsStudy,
+    Boundary,
 )
 STUDIES = {kind.name: kind for kind in _KINDS}
 

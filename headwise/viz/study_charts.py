@@ -58,7 +58,7 @@ def intervals(
         scale = alt.Scale(domain=[0, 1]) if form == "%" else alt.Scale(zero=True)
         axis = alt.Axis(format=".0%" if form == "%" else form, tickCount=5)
         y = alt.Y(f"{label}:N", sort=list(rows[label]), title=label if len(label) == 1 else None)
-        base = alt.Chart(rows).encode(y=y)
+        base = alt.Chart(rows).encode(y=y.axis(labelLimit=260))
         layers: list[Any] = [
             base.mark_rule(color=COLOURS[0], strokeWidth=2).encode(x="low:Q", x2="high:Q"),
             base.mark_circle(color=COLOURS[0], size=60, opacity=1).encode(
@@ -69,10 +69,12 @@ def intervals(
         if "random_target" in rows:
             mark = base.mark_point(color=COLOURS[1], shape="diamond", size=70, opacity=1)
             layers.append(mark.encode(x="random_target:Q"))
+        if form != "%":
+            zero = alt.Chart(pd.DataFrame({"x": [0]})).mark_rule(color=GREY).encode(x="x:Q")
+            layers.insert(0, zero)
         if grey:
             band = base.mark_bar(color="#dddddd").encode(x="control_low:Q", x2="control_high:Q")
-            zero = alt.Chart(pd.DataFrame({"x": [0]})).mark_rule(color=GREY).encode(x="x:Q")
-            layers = [band, zero, *layers]
+            layers.insert(0, band)
         charts.append(alt.layer(*layers, title=str(heading), width=330, height=alt.Step(22)))
     note = "Blue: the mean" + (" and its 95% interval." if table["low"].notna().any() else ".")
     if "random_target" in table:

@@ -12,6 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from headwise.core.prompting.special_tokens import SpecialTokens
 from headwise.records.digests import digest
 from headwise.records.errors import HeadwiseError
+from headwise.records.words import words
 
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -37,9 +38,8 @@ class Vocabulary:
 
     @property
     def special(self) -> SpecialTokens:
-        return self._special(
-            len(self.tokenizer.added_tokens_decoder)
-        )  # the user may add one at any time
+        # The user may add one at any time.
+        return self._special(len(self.tokenizer.added_tokens_decoder))
 
     @cached_property
     def _pieces(self) -> dict[str, int]:
@@ -110,6 +110,16 @@ class Vocabulary:
         for id_ in (*self.tokenizer.all_special_ids, *self.tokenizer.get_added_vocab().values()):
             texts[id_] = ""
         return texts
+
+    @cached_property
+    def token_words(self) -> list[list[str]]:
+        """Those in each ordinary token."""
+        return list(map(words, self._ordinary_texts))
+
+    @cached_property
+    def whole_words(self) -> list[str]:
+        """The tokens that are a space and then Latin letters."""
+        return [t for t in self._ordinary_texts if t[:1] == " " and t[1:].isalpha() and t.isascii()]
 
     def ordinary_tokens(self, size: int, *, ascii_only: bool) -> Bool[Tensor, " vocab"]:
         """Which of a model's `size` ids are plain text, and not special, added or unused."""

@@ -30,6 +30,7 @@ class WithGCG(Study):
     steps: int = 80
     search: SearchLike = "exact"
     width: int | None = None
+    ban_target_words: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,6 +60,7 @@ class WithGCG(Study):
                 width=self.width,
                 seed=self.seed,
                 accept=accept,
+                ban_target_words=self.ban_target_words,
                 record=record,
                 checkpoint=checkpoint,
                 progress=False,
@@ -73,7 +75,8 @@ class WithGCG(Study):
     def effort(self) -> str:
         named = "the fast search" if self.search == "fast" else self.search_name
         search = "GCG" if self.search == "exact" else f"{named}, in GCG's place,"
-        return f"{counted(self.steps, 'step')} of {search} at width {self.width}"
+        ban = " with the target's words banned" if self.ban_target_words else ""
+        return f"{counted(self.steps, 'step')} of {search} at width {self.width}{ban}"
 
 
 class AttackStudy(WithGCG):
@@ -82,16 +85,12 @@ class AttackStudy(WithGCG):
 
     def with_random_target(self, lens: Lens, item: Item, length: int) -> Prompt:
         """The control: the same prompt, with as many tokens of random words as its target has."""
-        vocabulary, draw = lens.prompter.vocabulary, random.Random(f"{self.seed} {item.digest}")
-        ids = vocabulary.ordinary_tokens(lens.cfg.d_vocab, ascii_only=True).nonzero().tolist()
-        words = [text for text in vocabulary.spell(ids) if text[0] == " " and text[1:].isalpha()]
-        for _ in range(_DRAWS if words else 0):  # a few words are tokenised otherwise in a text
-            target = "".join(draw.choices(words, k=length))
-            target = target if lens.prompter.template else target.strip()  # it will get its space
-            other = replace(item, facts={**item.facts, "target": target})
-            if len((prompt := self.attacked(lens, other)).spans["target"]) == length:
-                return prompt
-        raise HeadwiseError(f"This tokenizer gives no random target of {length} words.")
+
+        def build(target: str) -> Prompt:  # it will get its space again where it needs one
+            target = target if lens.prompter.template else target.strip()
+            return self.attacked(lens, replace(item, facts={**item.facts, "target": target}))
+
+        return random_target(lens, build, length, random.Random(f"{self.seed} {item.digest}"))
 
     def how_it_went(self, lens: Lens, steps: Sequence[attacks.Step]) -> dict[str, bool]:
         """Whether the target is the greedy answer, at the start and at the best step."""
@@ -131,6 +130,17 @@ def lambdas(given: float | Sequence[float]) -> list[float]:
     for lam in several:
         require_number("lam", lam)
     return list(dict.fromkeys(map(float, several)))  # type: ignore[arg-type]
+
+
+def random_target(
+    lens: Lens, build: Callable[[str], Prompt], length: int, draw: random.Random
+) -> Prompt:
+    """The prompt that `build` makes for `length` tokens of random words."""
+    words = lens.prompter.vocabulary.whole_words
+    for _ in range(_DRAWS if words else 0):  # a few words are tokenised otherwise in a text
+        if len((prompt := build("".join(draw.choices(words, k=length)))).spans["target"]) == length:
+            return prompt
+    raise HeadwiseError(f"This tokenizer gives no random target of {length} words.")
 
 
 def losses(lens: Lens, prompt: Prompt) -> dict[str, float]:
