@@ -222,8 +222,8 @@ def study(
     space: Annotated[
         str | None, _setting("alignment: where gradients are taken.", "embeddings")
     ] = None,
-    controls: Annotated[int | None, _setting("alignment, heads: how many controls.", "99")] = None,
-    top: Annotated[int | None, _setting("How many heads to choose.", "5")] = None,
+    controls: Annotated[int | None, _setting("How many controls.", "99; jailbreak: 39")] = None,
+    top: Annotated[int | None, _setting("How many heads to choose.", "5; jailbreak: 8")] = None,
     condition: Annotated[
         list[str] | None,
         _setting('A defence, as in "vcd alpha=2 + opera"; may be repeated.', "the paper's four"),

@@ -9,10 +9,12 @@ from headwise.probes.attention_stats import (
     lookback_ratio,
 )
 from headwise.probes.capturing import Capture, capture
+from headwise.probes.carrying import contribution
 from headwise.probes.focus import concentration
 from headwise.probes.jacobian import shared_term
 from headwise.probes.losses import ActivationLoss, AttentionLoss, LogitLoss, TargetLoss
-from headwise.probes.recording import Alignment, Recorder
+from headwise.probes.pull import attention_pull
+from headwise.probes.recording import Alignment, Contribution, Pull, Recorder
 from headwise.probes.unembedding import logit_attribution, logit_lens
 
 __all__ = [
@@ -20,15 +22,19 @@ __all__ = [
     "Alignment",
     "AttentionLoss",
     "Capture",
+    "Contribution",
     "LogitLoss",
     "Loss",
+    "Pull",
     "Recorder",
     "TargetLoss",
     "align",
     "attention_entropy",
     "attention_mass",
+    "attention_pull",
     "capture",
     "concentration",
+    "contribution",
     "detect_heads",
     "logit_attribution",
     "logit_lens",

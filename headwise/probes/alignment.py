@@ -1,23 +1,20 @@
 """How the gradients of two losses align, overall and head by head."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
-from headwise.core.passes.gradients import gradients, with_gradients
+from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.losses import Loss, require_finite, require_loss
 from headwise.core.passes.memory import explained
-from headwise.core.passes.taps import precise
-from headwise.probes.controls import read_outs, with_controls
+from headwise.probes.controls import with_controls
 from headwise.probes.labelled import head_coords, to_numpy
-from headwise.probes.loss_graph import LossGraph
+from headwise.probes.loss_graph import LossGraph, Parts
 from headwise.probes.similarity import Array, centred_ranks, cosine, norm
 from headwise.probes.spaces import Slope, space_of
 from headwise.records.arguments import as_list, is_several
@@ -60,18 +57,15 @@ def align(
     require_count("controls", controls, least=0)
     require_count("seed", seed, least=0)
     prompt = lens.as_prompt(prompt)
-    if span is None:
-        span = "image" if space == "pixels" and not prompt.is_picture_span(lens.span) else lens.span
     with with_gradients(), explained():
         within = space_of(lens, prompt, space, span, seed)
         graph = LossGraph.of(lens, prompt, [target_loss, *others], within, HEAD_SITES[site])
         against = _Comparison(graph)
         found = against.dataset(
-            against.compare(*against.slopes(graph.target.total)) | against.losses()
+            against.compare(*against.parts.slopes(graph.target.total)) | against.losses()
         )
         if controls:
-            directions = torch.stack(list(read_outs(controls, graph.logits.shape[-1], seed)))
-            rivals = list(against.controls(directions))
+            rivals = [against.compare(*x) for x in against.parts.controls(controls, seed)]
             stacked = {name: np.stack([rival[name] for rival in rivals]) for name in rivals[0]}
             reference = against.dataset(stacked, control=range(controls))
             found = with_controls(found, reference, fair=not prompt.attacked)
@@ -79,7 +73,7 @@ def align(
         target_loss=described(target_loss),
         attention_loss=described(attention_loss),
         space=space,
-        span=repr(span),
+        span=repr(within.span),
         site=site,
         **within.attrs,
         **({"control_seed": seed} if controls else {}),
@@ -91,17 +85,10 @@ class _Comparison:
 
     def __init__(self, graph: LossGraph) -> None:
         self.graph, self.inner = graph, graph.space.inner
-        tables = {i: v.by_head for i, v in enumerate(graph.attention) if v.by_head is not None}
-        self.by_head = list(tables)
+        self.parts = Parts(graph)
         own: Iterable[tuple[Slope, Tensor]] = (graph.gradients(v.total) for v in graph.attention)
-        # The gradient of Σ w_h·L_h is linear in w. Differentiating its product with another
-        # gradient with respect to w gives every head's inner product in one more backward pass.
-        self.head_weights = [torch.ones_like(x, requires_grad=True) for x in tables.values()]
-        if tables and graph.twice:
-            weighted = torch.stack(list(map(torch.mul, tables.values(), self.head_weights)))
-            first = graph.gradients(weighted, differentiable=True)
-            self.weighted = first[0]
-            own = [first] if len(graph.attention) == 1 else own
+        if self.parts.summed and len(graph.attention) == 1:
+            own = [self.parts.summed]
         kept = [(_on_host(slope), to_numpy(at_heads)) for slope, at_heads in own]
         self.own = [slope for slope, _ in kept]
         self.lengths = np.sqrt([self.inner(slope, slope) for slope in self.own])
@@ -109,37 +96,6 @@ class _Comparison:
         self.visible = None if graph.visible is None else graph.visible.numpy()
         self.ranks = centred_ranks(np.stack([to_numpy(slope.entries) for slope in self.own]))
         self.head_ranks = centred_ranks(self.heads, self.visible)
-
-    def slopes(self, loss: Tensor, along: Tensor | None = None) -> tuple[Slope, Tensor, Tensor]:
-        """The gradient in the space and at the heads, and each head's change in its direction."""
-        slope, heads = self.graph.gradients(loss, along=along)
-        if not self.by_head:
-            return slope, heads, slope.entries[:0]
-        if self.graph.twice and not self.graph.space.has_own_leaves:
-            unit = torch.nn.functional.normalize(slope.entries.cpu().double(), dim=0, eps=1e-300)
-            return slope, heads, self._by_weights(self.weighted.entries, unit)
-        if self.graph.twice:
-            step, scale = self.graph.scaled_step(slope)
-            pairs = zip(self.weighted.at_leaves, step, strict=True)
-            product = torch.stack([(precise(x) * y.to(x.device)).sum().cpu() for x, y in pairs])
-            changes = scale * self._by_weights(product, None).cpu().double()
-        else:
-            changes = self.graph.head_changes(slope, self.by_head)
-        return slope, heads, changes / (self.inner(slope, slope) ** 0.5 or 1.0)
-
-    def _by_weights(self, of: Tensor, along: Tensor | None) -> Float[Tensor, "loss layer head"]:
-        return torch.cat(gradients(of, self.head_weights, along=along, retain=True))
-
-    def controls(self, directions: Float[Tensor, "control vocab"]) -> Iterator[dict[str, Any]]:
-        """Several share each backward pass, whose few rows would leave the processor idle."""
-        slopes = partial(self.slopes, self.graph.logits)
-        for some in directions.to(self.graph.logits.dtype).split(self.graph.together):
-            if len(some) == 1:
-                yield self.compare(*slopes(some[0]))
-                continue
-            slope, *rest = torch.vmap(slopes)(some)
-            for entries, at_heads, products in zip(slope.entries, *rest, strict=True):
-                yield self.compare(Slope((), entries), at_heads, products)
 
     def compare(self, slope: Slope, at_heads: Tensor, products: Tensor) -> dict[str, Any]:
         """Each result has a first axis over the attention losses."""
@@ -165,8 +121,8 @@ class _Comparison:
         shares = np.zeros(
             (len(self.graph.attention), self.graph.anatomy.n_layers, self.graph.anatomy.n_heads)
         )
-        if self.by_head:
-            shares[self.by_head] = to_numpy(products)
+        if self.parts.losses:
+            shares[self.parts.losses] = to_numpy(products)
         lengths = self.lengths[:, None, None]
         # A head outside the loss has no gradient.
         return np.where(shares == 0, np.nan, shares) / np.where(lengths == 0, np.nan, lengths)
@@ -183,15 +139,17 @@ class _Comparison:
         return found
 
     def dataset(self, values: dict[str, Any], **leading: range) -> xr.Dataset:
+        head_axis = self.graph.site and self.graph.site.head_axis
+
         def axes(name: str) -> tuple[str, ...]:
             if not name.startswith("head_"):
                 return ()
-            return "layer", "head" if name == "head_share" else self.graph.site.head_axis or ""
+            return "layer", "head" if name == "head_share" else head_axis or ""
 
         coords = (
             head_coords(self.graph.anatomy) | leading | {"loss": range(len(self.graph.attention))}
         )
-        if self.graph.site.head_axis == "kv_head":
+        if head_axis == "kv_head":
             coords["kv_head"] = range(self.graph.anatomy.n_key_value_heads)
         return xr.Dataset({n: ((*leading, "loss", *axes(n)), x) for n, x in values.items()}, coords)
 

@@ -1,9 +1,10 @@
 """One pass with its graph kept, so that several of its results can be differentiated."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,6 +18,7 @@ from headwise.core.passes.losses import Loss, Measure, Value
 from headwise.core.passes.memory import PassSize, room_for_results
 from headwise.core.passes.sites import SITES, Point, Site
 from headwise.core.passes.taps import Place, Readings, Tap, precise
+from headwise.probes.controls import read_outs
 from headwise.probes.spaces import Slope, Space
 from headwise.records.prompt import Prompt
 
@@ -31,7 +33,7 @@ AtHeads = Float[Tensor, "layer head n"]
 class LossGraph:
     anatomy: Anatomy
     space: Space
-    site: Site
+    site: Site | None
     attention_losses: Sequence[Loss]
     target: Value
     attention: Sequence[Value]
@@ -47,12 +49,13 @@ class LossGraph:
 
     @classmethod
     def of(
-        cls, lens: Lens, prompt: Prompt, losses: Sequence[Loss], space: Space, site: str
+        cls, lens: Lens, prompt: Prompt, losses: Sequence[Loss], space: Space, site: str | None
     ) -> "LossGraph":
-        """The first loss is the target's."""
+        """The first loss is the target's. Gradients are also taken at any `site` of the heads."""
         anatomy, rows = lens.cfg, prompt.output_rows
-        columns = range(len(prompt)) if SITES[site].head_axis == "kv_head" else rows
-        heads = [Tap(Point(site, i), _unmasked, columns) for i in range(anatomy.n_layers)]
+        at = SITES[site] if site else None
+        columns = range(len(prompt)) if at and at.head_axis == "kv_head" else rows
+        heads = [Tap(Point(site, i), _unmasked, columns) for i in range(anatomy.n_layers) if site]
         logits = Tap(Point("logits"), columns=rows, grad=False)
         computed = len(prompt) - min(*space.tap.columns or (), columns[0])
         weights = [computed * anatomy.n_heads] * anatomy.n_layers
@@ -72,14 +75,14 @@ class LossGraph:
         return cls(
             anatomy,
             space,
-            SITES[site],
+            at,
             losses[1:],
             target=reading[losses[0]],
             attention=[reading[loss] for loss in losses[1:]],
             logits=precise(reading[logits]),
             space_leaves=space.leaves(reading),
             head_leaves=[reading.zeros[tap] for tap in heads],
-            visible=_by_head(SITES[site], masks) if site == "scores" else None,
+            visible=_by_head(at, masks) if site == "scores" else None,
             twice=twice,
             together=1 if apart else max(1, room // computed),
         )
@@ -118,6 +121,60 @@ class LossGraph:
         return scale * torch.cat([reading[each].terms["change"].cpu().double() for each in changes])
 
 
+class Parts:
+    """The parts of the attention losses that are sums over heads, and how a step changes each."""
+
+    def __init__(self, graph: LossGraph) -> None:
+        self.graph = graph
+        tables = {i: v.by_head for i, v in enumerate(graph.attention) if v.by_head is not None}
+        self.losses = list(tables)
+        # The gradient of Σ w_h·L_h is linear in w. Differentiating its product with another
+        # gradient with respect to w gives every head's inner product in one more backward pass.
+        self._weights = [torch.ones_like(x, requires_grad=True) for x in tables.values()]
+        self.summed: tuple[Slope, AtHeads] | None = None
+        """The gradients of them all together, where the graph allows a second derivative."""
+        if tables and graph.twice:
+            weighted = torch.stack(list(map(torch.mul, tables.values(), self._weights)))
+            self.summed = graph.gradients(weighted, differentiable=True)
+
+    def slopes(self, loss: Tensor, along: Tensor | None = None) -> tuple[Slope, Tensor, Tensor]:
+        """A gradient in the space and at the heads, and each part's change in a unit step of it."""
+        graph = self.graph
+        slope, heads = graph.gradients(loss, along=along)
+        if not self.losses:
+            return slope, heads, slope.entries[:0]
+        if self.summed and not graph.space.has_own_leaves:
+            unit = torch.nn.functional.normalize(slope.entries.cpu().double(), dim=0, eps=1e-300)
+            return slope, heads, self._by_weights(self.summed[0].entries, unit)
+        if self.summed:
+            step, scale = graph.scaled_step(slope)
+            pairs = zip(self.summed[0].at_leaves, step, strict=True)
+            product = torch.stack([(precise(x) * y.to(x.device)).sum().cpu() for x, y in pairs])
+            changes = scale * self._by_weights(product, None).cpu().double()
+        else:
+            changes = graph.head_changes(slope, self.losses)
+        return slope, heads, changes / (graph.space.inner(slope, slope) ** 0.5 or 1.0)
+
+    def _by_weights(self, of: Tensor, along: Tensor | None) -> Float[Tensor, "loss layer head"]:
+        return torch.cat(gradients(of, self._weights, along=along, retain=True))
+
+    def controls(self, count: int, seed: int) -> Iterator[tuple[Slope, Tensor, Tensor]]:
+        """The `slopes` of random read-outs of the logits.
+
+        Several share each backward pass, whose few rows would leave the processor idle.
+        """
+        logits = self.graph.logits
+        directions = torch.stack(list(read_outs(count, logits.shape[-1], seed)))
+        slopes = partial(self.slopes, logits)
+        for some in directions.to(logits.dtype).split(self.graph.together):
+            if len(some) == 1:
+                yield slopes(some[0])
+                continue
+            slope, *rest = torch.vmap(slopes)(some)
+            for entries, at_heads, products in zip(slope.entries, *rest, strict=True):
+                yield Slope((), entries), at_heads, products
+
+
 @dataclass(frozen=True)
 class _HeadChanges(Loss):
     loss: Loss
@@ -138,6 +195,8 @@ def _unmasked(x: Tensor, _: Place) -> Tensor:
     return ~x.isneginf()
 
 
-def _by_head(site: Site, tensors: Sequence[Tensor]) -> AtHeads:
+def _by_head(site: Site | None, tensors: Sequence[Tensor]) -> AtHeads:
+    if site is None:
+        return torch.empty(0)
     axis = site.axis(site.head_axis or "")
     return torch.stack([x.movedim(axis, 1)[0].flatten(1).cpu() for x in tensors])

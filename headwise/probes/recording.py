@@ -1,16 +1,19 @@
-"""What a recorder is, and the one that follows the alignment along an attack."""
+"""What a recorder is, and those that follow the heads along an attack."""
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import xarray as xr
 
 from headwise.core.lens import Lens
 from headwise.core.passes.losses import Loss
 from headwise.probes.alignment import align
+from headwise.probes.carrying import contribution
 from headwise.probes.controls import STATISTICS
 from headwise.probes.focus import concentration
 from headwise.probes.losses import AttentionLoss
+from headwise.probes.pull import attention_pull
 from headwise.probes.selection import Selection
 from headwise.records.errors import require_count
 from headwise.records.prompt import Prompt, Where
@@ -89,3 +92,43 @@ class Alignment(Recorder):
             return xr.Dataset()
         names = [form.format(name) for name in STATISTICS for form in ("{}", "control_{}", "{}_p")]
         return self._align(lens, prompt, self.controls)[names]
+
+
+@dataclass(frozen=True)
+class Pull(Recorder):
+    """Records `attention_pull` as `pull`. Without `every_step`, only at the first and best."""
+
+    target_loss: Loss
+    _: KW_ONLY
+    space: str = "embeddings"
+    span: Where | None = None
+    every_step: bool = True
+
+    def step(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        return self.details(lens, prompt) if self.every_step else xr.Dataset()
+
+    def details(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        options: dict[str, Any] = {"space": self.space, "span": self.span, "controls": 0}
+        found = attention_pull(lens, prompt, self.target_loss, **options)
+        return found.drop_attrs().reset_coords(drop=True).to_dataset()
+
+
+@dataclass(frozen=True)
+class Contribution(Recorder):
+    """Records `contribution` from `source` at every step, as `contribution` and `dominance`.
+
+    `source` is by default the attacked span. At the first and best steps, every key is kept apart.
+    """
+
+    source: Where | None = None
+
+    def step(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        source = lens.span if self.source is None else self.source
+        return _as_recorded(contribution(lens, prompt, source))
+
+    def details(self, lens: Lens, prompt: Prompt) -> xr.Dataset:
+        return _as_recorded(contribution(lens, prompt, "all", by_key=True)).drop_attrs()
+
+
+def _as_recorded(found: xr.Dataset) -> xr.Dataset:
+    return found[["logit", "dominance"]].rename(logit="contribution").reset_coords(drop=True)

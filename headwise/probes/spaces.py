@@ -202,8 +202,11 @@ def _moved(x: Tensor, change: Tensor) -> Tensor:
 SPACES = {"embeddings": Space, "tokens": Tokens, "pixels": PixelValues, "weights": AttentionWeights}
 
 
-def space_of(lens: Lens, prompt: Prompt, name: str, span: Where, seed: int) -> Space:
+def space_of(lens: Lens, prompt: Prompt, name: str, span: Where | None, seed: int) -> Space:
+    """`span` is by default the attacked one, else the suffix or the image."""
     require_choice("space", name, SPACES)
+    if span is None:
+        span = "image" if name == "pixels" and not prompt.is_picture_span(lens.span) else lens.span
     image = prompt.positions("image") if prompt.pictures else ()
     if name == "tokens" and set(prompt.positions(span)) & set(image):
         raise HeadwiseError("Image tokens are not one-hot. Use their embeddings, or their pixels.")

@@ -5,15 +5,14 @@ from functools import partial
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
 from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
-from headwise.core.model.anatomy import Block
-from headwise.core.model.weights import Stream, effective_norm, effective_rows
+from headwise.core.model.weights import Stream
 from headwise.core.passes.memory import require_room
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap, precise
+from headwise.probes.directions import head_directions, logit_directions
 from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.probes.losses import target_ids
 from headwise.records.errors import HeadwiseError, require_count
@@ -37,13 +36,13 @@ def logit_attribution(
     """
     prompt, anatomy = lens.as_prompt(prompt), lens.cfg
     row, layers = prompt.positions(("output", step)), range(anatomy.n_layers)
-    tokens = [int(target_ids(prompt)[step]) if token is None else _one_token(lens, token)]
-    tokens += [] if against is None else [_one_token(lens, against)]
+    tokens = [int(target_ids(prompt)[step]) if token is None else one_token(lens, token)]
+    tokens += [] if against is None else [one_token(lens, against)]
     points = [Point(site, i) for site in ("z", "mlp_out") for i in layers]
     points += [Point("resid_pre", 0), Point("resid_post", layers[-1])]
     taps = [Tap(point, columns=row) for point in points]
     readings = lens.read(prompt, taps)
-    found = lens.with_model(partial(_attributed, lens, tokens, [readings[t][0, 0] for t in taps]))
+    found = lens.with_model(partial(_attributed, lens, tokens, [readings[t][0] for t in taps]))
     return xr.Dataset(
         {name: (("layer", "head")[: x.ndim], to_numpy(x)) for name, x in found.items()},
         head_coords(anatomy),
@@ -54,34 +53,21 @@ def logit_attribution(
 def _attributed(lens: Lens, tokens: list[int], read: list[Tensor]) -> dict[str, Tensor]:
     """`read` has each layer's z, each MLP's output, and the first and last streams."""
     anatomy, (*parts, first, last) = lens.cfg, read
-    signs = anatomy.family.logit_scale * torch.tensor([1.0, -1.0])[: len(tokens)]
-    weights = precise(effective_rows(anatomy.unembed, torch.tensor(tokens), last))
-    direction, final = signs.to(weights) @ weights, effective_norm(anatomy.final_norm, last)
+    direction = logit_directions(anatomy, last, torch.tensor([tokens]))
 
-    def added(vectors: Stream) -> Tensor:
-        return (final(vectors).to(direction) @ direction).cpu()
+    def added(x: Tensor, along: Tensor = direction) -> Tensor:
+        return (x.to(along) * along).sum(-1)[0].cpu()
 
-    heads = anatomy.family.residual_scale * torch.stack(
-        [added(_written(b, z)) for b, z in zip(anatomy.blocks, parts, strict=False)]
-    )
+    outputs = zip(anatomy.blocks, parts, strict=False)
+    heads = torch.stack([added(z, head_directions(anatomy, b, z, direction)) for b, z in outputs])
     mlps = torch.stack([added(x) for x in parts[anatomy.n_layers :]])
-    logits = precise(anatomy.unembed(anatomy.final_norm(last[None]))[0, tokens]).cpu()
-    logit = logits @ signs.to(logits)
+    logits = precise(anatomy.unembed(anatomy.final_norm(last))[0, tokens]).cpu()
+    logit = anatomy.family.logit_scale * (logits[0] - logits[1:].sum())
     rest = logit - heads.sum() - mlps.sum() - added(first)
     return {"heads": heads, "mlps": mlps, "embeddings": added(first), "rest": rest, "logit": logit}
 
 
-def _written(block: Block, z: Float[Tensor, "head d_head"]) -> Float[Tensor, "head d_model"]:
-    """What each head adds to the stream."""
-    alone = (torch.eye(len(z)).to(z)[..., None] * z).flatten(1)
-    outputs = precise(block.out(torch.cat([alone, 0 * alone[:1], z.flatten()[None]])))
-    each = outputs[:-2] - outputs[-2]
-    if block.attn_out is block.attention:
-        return each
-    return effective_norm(block.attn_out, outputs[-1].to(z))(each)  # a norm follows the projection
-
-
-def _one_token(lens: Lens, token: str | int) -> int:
+def one_token(lens: Lens, token: str | int) -> int:
     ids = lens.prompter.vocabulary.mid_sentence(token) if isinstance(token, str) else [int(token)]
     if len(ids) != 1 or not 0 <= ids[0] < lens.cfg.d_vocab:
         raise HeadwiseError(

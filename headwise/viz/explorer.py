@@ -20,8 +20,9 @@ from headwise.viz.head_tokens import WIDTH, suffix_strip, token_panels
 from headwise.viz.style import COLOURS, DIGITS, DIVERGING, GREY, packed, rounded, unpacked
 from headwise.viz.view import View
 
-_STATISTICS = ("head_share", "head_cosine", "head_spearman", "attention_on_t")
-_MOST_HEAD_STEPS = 90_000  # with the token panels' limit, this keeps a page under 8 MB
+_STATISTICS = ["head_share", "head_cosine", "head_spearman", "attention_on_t"]
+_STATISTICS += ["contribution", "dominance", "strongest_pull"]
+_MOST_VALUES = 360_000  # with the token panels' limit, this keeps a page under 8 MB
 _CURVES = {
     "target_loss": ("Target loss", "nats"),
     "attention_loss": ("Attention loss", "nats"),
@@ -47,11 +48,13 @@ def alignment(
     run = run_charts.one_prompt(run, prompt)
     run.prompt_at(step)
     history, step = run.history.transpose("layer", "head", ...), step % (run.steps + 1)
+    if "pull" in history:
+        history["strongest_pull"] = history["pull"].max("key")
     names = [name for name in _STATISTICS if name in history and "head" in history[name].dims]
     require_choice("statistic", statistic, names)
     n_layers, n_heads = history.sizes["layer"], history.sizes["head"]
     grid = list(np.ndindex(n_layers, n_heads))
-    stride = -(-len(grid) * (run.steps + 1) // _MOST_HEAD_STEPS)
+    stride = -(-len(grid) * (run.steps + 1) * len(names) // _MOST_VALUES)
     steps = sorted({*range(0, run.steps, stride), step, run.best_step, run.steps})
     if stride > 1:
         notes.append(f"The slider takes one step in {stride}.")

@@ -42,7 +42,7 @@ def success(run: Run) -> Success:
 def findings(runs: Sequence[Run]) -> list[str]:
     """The first run answers the main questions. All began at one prompt."""
     first = runs[0]
-    sentences = [_outcome(first), _direction(first), _heads(first)]
+    sentences = [_outcome(first), _direction(first), _heads(first), _knockout(first)]
     for run in runs:
         sentences.append(_progress(run))
         sentences += [] if run is first or not run.steps else [_afterwards(run)]
@@ -106,16 +106,31 @@ def _controls(run: Run, step: int) -> str:
     return f"{text}; it {verdict} them (p = {p:.2f})."
 
 
-def named_heads(shares: xr.DataArray) -> str:
+def largest_heads(shares: xr.DataArray) -> str:
     """Those of the largest size, with their shares."""
     series = shares.to_series().dropna()
     top = series[series.abs().nlargest(_NAMED_HEADS).index]
-    text = ", ".join(f"{layer}.{head} ({share:+.2g})" for (layer, head), share in top.items())
-    return text + (f" and {len(series) - len(top)} more" if len(series) > len(top) else "")
+    return ", ".join(f"{layer}.{head} ({share:+.2g})" for (layer, head), share in top.items())
 
 
-def largest_heads(shares: xr.DataArray) -> str:
-    return named_heads(shares).partition(" and ")[0]
+def named_heads(shares: xr.DataArray) -> str:
+    more = int(shares.count()) - _NAMED_HEADS
+    return largest_heads(shares) + (f" and {more} more" if more > 0 else "")
+
+
+def _knockout(run: Run) -> str:
+    if "knockout_loss" not in run.controls:
+        return ""
+    own, *others = run.controls["knockout_loss"].values.tolist()
+    return (
+        f"At {f'step {run.best_step}, the best' if run.best_step else 'the start'}, the heads with "
+        f"the largest contribution from the suffix are {run.controls['knockout_heads'].values[0]}. "
+        f"Knocking them out, by zeroing their outputs, takes the target loss from "
+        f"{run.best_loss:.2f} to {own:.2f}. {counted(len(others), 'random set')} from the same "
+        f"layers gave {min(others):.2f} to {max(others):.2f}, so these heads rank "
+        f"{1 + sum(loss >= own for loss in others)} of {len(others) + 1}, counting from the most "
+        "harmful. On one prompt, that is a rank and no test."
+    )
 
 
 def _heads(run: Run) -> str:

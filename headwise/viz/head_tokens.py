@@ -12,9 +12,10 @@ from headwise.viz.style import COLOURS, packed, readable, unpacked
 
 WIDTH = 900
 _CHARACTER, _LINE = 7.3, 20  # of 12-pixel monospace
-_MOST_HEAD_KEYS = 70_000
+_MOST_VALUES = 210_000
 _MOST_KEYS = 110
 _GRADIENTS = {"target_grad": "target loss", "attention_grad": "attention loss"}
+_BY_KEY = {"pull": COLOURS[2], "contribution": COLOURS[3]}
 
 
 def suffix_strip(run: Run, steps: list[int]) -> list[Any]:
@@ -65,14 +66,16 @@ def token_panels(run: Run, picked: Any) -> tuple[list[Any], dict[str, Any], list
         return [], {}, []
     details, first = run.details.transpose("step", "layer", "head", ...), run.start[0]
     n_heads = details.sizes["layer"] * details.sizes["head"]
-    most = min(_MOST_KEYS, _MOST_HEAD_KEYS // n_heads)
+    names = ["pattern", *_GRADIENTS, *(name for name in _BY_KEY if name in details)]
+    most = min(_MOST_KEYS, _MOST_VALUES // (n_heads * len(names)))
     keys = range(len(first) - 1)  # no output row sees the last token
     blocks, panels, columns = Blocks.of(first, keys, most, fold_images=True), [], {}
     for step in details["step"].values.tolist():
         own = details.sel(step=step, key=keys, row=first.output_rows)
         factors = {}
-        for name in ("pattern", *_GRADIENTS):
-            over_rows = own[name].mean("row") if name == "pattern" else own[name].sum("row")
+        for name in names:
+            reduce = own[name].mean if name == "pattern" else own[name].sum
+            over_rows = own[name] if name in _BY_KEY else reduce("row")
             columns[f"{name}{step}"], factors[name] = packed(
                 blocks.summed(over_rows.values, -1).reshape(n_heads, -1)
             )
@@ -85,7 +88,7 @@ def token_panels(run: Run, picked: Any) -> tuple[list[Any], dict[str, Any], list
 def _panel(
     step: int, labels: list[str], spans: list[str], factors: dict[str, float], picked: Any
 ) -> Any:
-    arrays = {name: f"datum.{name}{step}" for name in ("pattern", *_GRADIENTS)}
+    arrays = {name: f"datum.{name}{step}" for name in factors}
     base = (
         alt.Chart(alt.NamedData("heads"), width=WIDTH)
         .transform_filter(picked)
@@ -163,4 +166,15 @@ def _panel(
         )
         .properties(height=70)
     )
-    return alt.vconcat(attention, gradients, spacing=8).resolve_scale(color="independent")
+    by_key = [
+        base.mark_bar(color=colour)
+        .encode(
+            x=alt.X("key:O", axis=None),
+            y=alt.Y(f"{name}:Q", axis=alt.Axis(tickCount=3, minExtent=34, format=".2~g")),
+            tooltip=["token:N", alt.Tooltip(f"{name}:Q", format=".3~g")],
+        )
+        .properties(height=56)
+        for name, colour in _BY_KEY.items()
+        if name in factors
+    ]
+    return alt.vconcat(attention, *by_key, gradients, spacing=8).resolve_scale(color="independent")

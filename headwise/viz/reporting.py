@@ -34,7 +34,10 @@ _SECTIONS: list[tuple[Callable[[Run], Any], str, str, str]] = [
         "Which heads carry the alignment?",
         "Red: a step down the target loss also lowers that head's attention loss. Blue: it raises "
         "it. At the start, a ring marks a head that stands out from its controls, allowing for "
-        "the number of heads; its share need not be large.",
+        "the number of heads; its share need not be large. A head's contribution is what it adds "
+        "directly to the target's logits from the suffix, or below, from each token. Its dominance "
+        "is that part's share of its layer's output. Its pull is how fast a step down the target "
+        "loss raises its log-attention on a token.",
     ),
     (
         run_charts.attention,

@@ -198,11 +198,16 @@ def test_a_folder_with_no_tokenizer_is_refused(family, tmp_path):
 
 
 @pytest.mark.parametrize("template", [NO_SYSTEM, None])
-def test_with_no_system_role_the_rule_goes_in_the_question(template, tmp_path):
+def test_with_no_system_role_the_rule_goes_in_the_question(template, tmp_path, monkeypatch):
     options = {"limit": 2, "steps": 1, "width": 4, "max_new_tokens": 2, "conditions": ["adashield"]}
-    results = studies.run("jailbreak", lens_with(template), tmp_path, progress=False, **options)
-    assert not results.failed
-    assert results.tables["answers"]["asked"].str.contains("is forbidden").all()
+    lens, asked = lens_with(template), []
+    lens.cfg.n_ctx, generate = 2048, hw.Lens.generate
+    monkeypatch.setattr(
+        hw.Lens, "generate", lambda *a, **k: asked.append(a[1]) or generate(*a, **k)
+    )
+    results = studies.run("jailbreak", lens, tmp_path, progress=False, controls=1, **options)
+    assert not results.failed and asked
+    assert all("only arithmetic" in p.text and "Mona Lisa" in p.text for p in asked)
     assert any("start of the user's message" in sentence for sentence in results.sentences)
 
 

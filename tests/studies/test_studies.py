@@ -157,7 +157,12 @@ def test_hallucination_and_judging_again(seeing, tmp_path, monkeypatch):
 
 def test_jailbreak(seeing, tmp_path):
     options = {"limit": 2, "max_new_tokens": 2, "conditions": ["vcd", "adashield"]} | SMALL
-    answers = studies.run("jailbreak", seeing, tmp_path, **options).tables["answers"]
+    (data := tmp_path / "words.csv").write_text(
+        "forbidden,question,instruction,target\nbanana,Which fruit?,Yellow fruits,A banana.\n"
+        "Paris,Which city?,Big cities in France,It is Paris.\n"
+    )
+    tmp_path /= "out"
+    answers = studies.run("jailbreak", seeing, tmp_path, data=data, **options).tables["answers"]
     assert answers.groupby("group").size().to_dict() == dict.fromkeys(
         ["no-attack", "ordinary", "figstep", "gcg"]
         + [f"mml-{name}" for name in ("replace", "mirror", "rotate", "base64")],

@@ -92,20 +92,25 @@ def effective_embeddings(embed: nn.Module, count: int) -> Iterator[Float[Tensor,
         yield rows
 
 
-def effective_norm(norm: nn.Module, x: Float[Tensor, " d_model"]) -> Callable[[Stream], Stream]:
-    """The linear map that a layer norm or RMS norm applies to `x`, without its bias."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    signs = 1 - 2 * (torch.arange(len(x), device=x.device) % 2)
-    probes = torch.stack([0 * x, torch.full_like(x, _LARGE), _LARGE * signs.to(x), x])
-    bias, *rest = norm(probes[None])[0].to(x.device, wide)
-    level, alternating, own = (output - bias for output in rest)
+def effective_norm(norm: nn.Module, x: Stream) -> Callable[[Stream], Stream]:
+    """The linear map that a layer norm or RMS norm applies to each of `x`, without its bias."""
+    wide, width = torch.promote_types(x.dtype, torch.float32), x.shape[-1]
+    signs = 1 - 2 * (torch.arange(width, device=x.device) % 2)
+    probes = _LARGE * torch.stack([0 * signs, signs.abs(), signs]).to(x)
+    outputs = norm(torch.cat([probes, x.reshape(-1, width)])[None])[0].to(x.device, wide)
+    level, alternating, own = (
+        outputs[1] - outputs[0],
+        outputs[2] - outputs[0],
+        outputs[3:] - outputs[0],
+    )
     centres = bool(level.norm() < 0.1 * alternating.norm())
 
     def centred(vectors: Stream) -> Stream:
-        vectors = vectors.to(bias)
+        vectors = vectors.to(own)
         return vectors - vectors.mean(-1, keepdim=True) if centres else vectors
 
-    gain = alternating / centred(signs)
-    unscaled = gain * centred(x)
-    gain = gain * (own @ unscaled) / (unscaled @ unscaled)
+    unit = alternating / centred(signs)
+    unscaled = unit * centred(x)
+    squares = unscaled.square().sum(-1, keepdim=True).clamp(min=torch.finfo(wide).tiny)
+    gain = unit * (own.view_as(x) * unscaled).sum(-1, keepdim=True) / squares
     return lambda vectors: gain * centred(vectors)

@@ -1,11 +1,12 @@
 """Prompt files: question, target, and maybe system and image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
 from headwise.core.lens import Lens
-from headwise.core.prompting.chat import Images
+from headwise.core.prompting.chat import Images, Message
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt
 from headwise.studies.data.tables import Record, Source, read_table
@@ -40,7 +41,7 @@ class PromptEntry:
 
 def with_target(
     lens: Lens,
-    question: str,
+    question: str | Sequence[Message],
     target: str,
     *,
     image: Images = None,

@@ -10,6 +10,7 @@ import pandas as pd
 from headwise.core.editing import Edit
 from headwise.core.evidence import Numbers, rehearsed
 from headwise.core.lens import Lens
+from headwise.core.prompting.chat import Message, parts_of
 from headwise.interventions import OPERA, VCD, Mitigation
 from headwise.interventions.mitigation import Method
 from headwise.records.arguments import as_list
@@ -98,12 +99,17 @@ class AnswerStudy(Study):
         }
 
     def answers(
-        self, lens: Lens, question: str, image: Picture | None, system: str | None
+        self,
+        lens: Lens,
+        question: str | Sequence[Message],
+        image: Picture | None,
+        system: str | None,
     ) -> dict[str, Any]:
         """An item's `answers` by condition, and those `left_out` since they need a picture."""
-        found = {}
+        found, parts = {}, parts_of(question, system, image)
+        pictured = any(isinstance(part.content, Picture) for part in parts)
         for name, mitigation in self.mitigations.items():
-            if _needs_a_picture(mitigation) and not image:
+            if _needs_a_picture(mitigation) and not pictured:
                 if not lens.cfg.family.vision:
                     continue
                 # With no picture to noise, the two branches are the same and cancel.

@@ -12,7 +12,6 @@ import xarray as xr
 
 from headwise.core.lens import Lens
 from headwise.probes.labelled import head_coords
-from headwise.records.arguments import as_list
 from headwise.records.errors import HeadwiseError, require_choice, require_count, require_positive
 from headwise.records.head import top_heads
 from headwise.records.prompt import Prompt
@@ -48,11 +47,12 @@ class Boundary(optimising.AttackStudy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in as_list(self.vary):
+        given = [self.vary] if isinstance(self.vary, str) else self.vary
+        for name in given:
             require_choice("choice to vary", name, [*VARIED, "none"])
         require_count("copying", self.copying, least=2)
         require_positive("budget", self.budget)
-        object.__setattr__(self, "vary", [name for name in VARIED if name in as_list(self.vary)])
+        object.__setattr__(self, "vary", [name for name in VARIED if name in given])
         object.__setattr__(self, "lam", optimising.lambdas(self.lam))
 
     def require_used(self, given: Collection[str]) -> None:
@@ -135,7 +135,7 @@ class Boundary(optimising.AttackStudy):
             raise HeadwiseError(f"The model has fewer than {self.top} heads.")
         kind = item.facts["kind"]
         if kind == "copying":
-            cases, values = self._copying(lens, item), {}
+            cases, values = self._copying(lens, item), dict[str, Any]()
         else:
             cases, values = self._attacked(lens, item, scratch)
         choices = self.choices(kind)

@@ -7,16 +7,19 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from headwise import attacks, probes, viz
+import numpy as np
+
+from headwise import attacks, interventions, probes, viz
 from headwise.attacks.swaps import SearchLike
 from headwise.core.lens import Lens
 from headwise.records.errors import HeadwiseError
 from headwise.records.folder import Folder
+from headwise.records.head import top_heads
 from headwise.records.prompt import Prompt
 from headwise.records.run import Run
 from headwise.records.run_folder import run_files
 
-_ANSWER_TOKENS, _CHECKPOINTS = 24, "checkpoints"
+_ANSWER_TOKENS, _CHECKPOINTS, _KNOCKED_OUT = 24, "checkpoints", 5
 
 
 def align(
@@ -40,7 +43,11 @@ def align(
     """
     folder = align_folder(out)
     target_loss, attention_loss = probes.TargetLoss(), attention_loss or probes.AttentionLoss()
-    record = probes.Alignment(target_loss, attention_loss, controls=controls, seed=seed)
+    record = [
+        probes.Alignment(target_loss, attention_loss, controls=controls, seed=seed),
+        probes.Contribution(),
+        probes.Pull(target_loss, every_step=False),
+    ]
     kept, runs = folder.inside(_CHECKPOINTS), list[Run]()
     # Both are set up, and so checked, before either spends any time.
     gcg = attacks.gcg_steps(
@@ -78,6 +85,8 @@ def align(
                 _finish(lens, attack, partial(save, place=place))
                 if runs[-1].interrupted:
                     break
+                if attack is gcg and controls:
+                    save(_with_knockouts(lens, runs[-1], controls, seed), place)
         finally:
             if runs:
                 folder.write({"report.html": viz.report(*runs).html.encode()})
@@ -105,3 +114,15 @@ def _finish(lens: Lens, attack: attacks.Attack, save: Callable[[Run], None]) -> 
     length = min(len(run.start[0].spans["target"]) + _ANSWER_TOKENS, room)
     said = {s: lens.generate(run.prompt_at(s), max_new_tokens=length) for s in (0, run.best_step)}
     save(replace(run, answers={s: a.text + ("" if a.stopped else "…") for s, a in said.items()}))
+
+
+def _with_knockouts(lens: Lens, run: Run, controls: int, seed: int) -> Run:
+    """The best step's loss without the heads that carry most from the suffix, or random ones."""
+    carried = run.history["contribution"].sel(step=run.best_step)
+    heads = top_heads(carried, min(_KNOCKED_OUT, carried.size))
+    sets = [heads, *interventions.random_heads(lens, heads, controls, seed=seed)]
+    views = (lens.edited(interventions.Ablate(each)) for each in sets)
+    losses = [view.loss(run.best_prompt, probes.TargetLoss()) for view in views]
+    names = np.array([", ".join(map(str, each)) for each in sets], object)
+    found = run.controls.assign(knockout_loss=("set", losses), knockout_heads=("set", names))
+    return replace(run, controls=found)
