@@ -26,7 +26,7 @@ _HOMES = {
     "load_run": "records.run_folder",
     "top_heads": "records.head",
 }
-_PACKAGES = ("attacks", "extend", "interventions", "probes", "studies", "viz")
+_PACKAGES = ("attacks", "circuits", "extend", "interventions", "probes", "studies", "viz")
 __all__ = list(_HOMES)
 
 

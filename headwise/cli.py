@@ -192,6 +192,59 @@ def ablate(
 
 
 @app.command()
+def circuit(
+    context: typer.Context,
+    model: Model,
+    data: Annotated[
+        Path,
+        typer.Option(help="CSV, JSON or .xlsx with clean, corrupt, and any target and against."),
+    ],
+    out: Out,
+    metric: Annotated[
+        Literal["logit-diff", "target-loss", "kl"] | None,
+        typer.Option(show_default="the first that the file's columns allow"),
+    ] = None,
+    method: Annotated[Literal["eap", "eap-ig"], typer.Option()] = "eap-ig",
+    top: Annotated[int, typer.Option(min=1, help="How many edges the drawn circuit keeps.")] = 200,
+    controls: Annotated[int, typer.Option(min=1, help="Random curves to compare with.")] = 3,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if any.")] = True,
+    seed: Seed = 0,
+    dtype: Dtype = "float32",
+    device_map: DeviceMap = None,
+    load_in_4bit: In4Bits = False,
+    image_option: ImageOptions = None,
+    template_option: TemplateOptions = None,
+    special_tokens: ControlTokens = None,
+) -> None:
+    """Score every edge between heads on pairs of prompts, and draw and test the circuit."""
+    from headwise.records.folder import Folder
+    from headwise.studies.data.tables import what_was_read
+
+    with _short_errors():
+        Folder(out).require_free()
+        Folder(out).require_idle()
+        rows = hw.studies.read_pairs(data)
+        pictures = sum(bool(row.image) for row in rows)
+        _say(what_was_read([row.source for row in rows], pictures), err=True)
+        lens = hw.load(model, **_loading(context))
+        clean, corrupt = zip(
+            *(row.prompts(lens, None if chat else False) for row in rows), strict=True
+        )
+        sentences = hw.studies.circuit(
+            lens,
+            clean,
+            corrupt,
+            out,
+            metric=metric,
+            method=method,
+            top=top,
+            controls=controls,
+            seed=seed,
+        )
+    _say("\n".join([*sentences, f"Report: {(out / 'report.html').resolve()}"]))
+
+
+@app.command()
 def study(
     context: typer.Context,
     name: Annotated[

@@ -35,7 +35,7 @@ from headwise.core.prompting.defence import QUESTION_MARK, Defence
 from headwise.interventions.sited import Rewrite, SitedEdit
 from headwise.probes.recording import Recorder
 from headwise.probes.selection import Layers, Selection
-from headwise.records.prompt import ENDLESS
+from headwise.records.prompt import ENDLESS, Spans
 from headwise.studies.judging.judges import Judge
 from headwise.studies.runner.study import Done, Findings, Item, Result, Study
 from headwise.viz.study_page import Section
@@ -81,6 +81,7 @@ __all__ = [
     "Selection",
     "Site",
     "SitedEdit",
+    "Spans",
     "Study",
     "SuffixSearch",
     "Tap",

@@ -15,7 +15,7 @@ from headwise.core.passes.losses import Loss, require_finite, require_loss
 from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap
-from headwise.records.arguments import is_several
+from headwise.core.prompting.given_ids import is_dataset
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt
 from headwise.records.run import Change
@@ -43,7 +43,7 @@ class Objective:
                 f"span must be a span's name, not {span!r}. Name it in lens.prompt."
             )
         self.lens, self.loss, self.span = lens, loss, span
-        self.several = is_several(prompts)
+        self.several = is_dataset(prompts)
         self.adopt(lens.as_prompts(prompts))
 
     def adopt(self, prompts: list[Prompt]) -> None:

@@ -2,10 +2,10 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import date
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Literal, Self, TypeVar, overload
@@ -36,20 +36,23 @@ from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache
 from headwise.core.passes.reading import Reading, TapRunner, take_reading
 from headwise.core.passes.self_test import Invariant, SelfTest, proven_anatomy, stock_logits
 from headwise.core.passes.sites import Point
+from headwise.core.passes.stem import Stem
 from headwise.core.passes.taps import Readings, Tap, require_taps
 from headwise.core.prompting.builder import Prompter
 from headwise.core.prompting.chat import Images, Message
 from headwise.core.prompting.defence import Defence
+from headwise.core.prompting.given_ids import is_dataset, is_ids, members
 from headwise.core.prompting.spans import SpanSpec
 from headwise.core.prompting.special_tokens import SpecialReading
 from headwise.core.scopes import Scopes
-from headwise.records.arguments import as_list, is_several
-from headwise.records.errors import HeadwiseError
+from headwise.records.arguments import as_list
+from headwise.records.errors import HeadwiseError, for_each_prompt
 from headwise.records.picture import Picture
 from headwise.records.prompt import Prompt
 
 _T = TypeVar("_T")
 Promptable = Prompt | str
+Prompts = Promptable | Iterable[Promptable] | Int[Tensor, "*prompt pos"]
 Inputs = Promptable | Sequence[Promptable] | Int[Tensor, "*batch pos"]
 Logits = Float[Tensor, "batch pos vocab"]
 Edits = Edit | Sequence[Edit]
@@ -118,6 +121,7 @@ class Lens(HookedModel):
         system: str | None = None,
         suffix: str | Sequence[int] | None = None,
         target: str | None = None,
+        against: str | None = None,
         spans: Mapping[str, SpanSpec] | None = None,
         chat: bool | None = None,
         defence: Defence | Sequence[Defence] = (),
@@ -126,24 +130,29 @@ class Lens(HookedModel):
         """A question or messages, in the model's chat template unless it has none or `chat=False`.
 
         `suffix` follows the last user message, and `target` is the answer to push towards.
+        `against` is a wrong answer, which `probes.LogitDiff` and the read-outs compare it with.
         `spans` names further positions, each by text that occurs once, by (text, occurrence), or
         by positions. A last message of the assistant's is an answer to go on with. A control token
         in a message is refused, unless `special_tokens` says to read it as "control" or "text".
         """
-        return self.prompter.build(
+        build = partial(
+            self.prompter.build,
             text,
             image=image,
             system=system,
             suffix=suffix,
-            target=target,
-            spans=spans or {},
             use_chat=chat,
             defences=as_list(defence),
             special_tokens=special_tokens,
         )
+        prompt = build(target=target, spans=spans or {})
+        return prompt if against is None else prompt.compared_with(build(target=against, spans={}))
 
     def as_prompt(self, prompt: Promptable) -> Prompt:
-        """Text as a prompt, or a prompt checked to suit this model."""
+        """Text or ids as a prompt, or a prompt checked to suit this model."""
+        if is_ids(prompt):
+            ids = tuple(self._batch(torch.as_tensor(prompt), None).ids[0].tolist())
+            return Prompt(ids, self._prompter.vocabulary.labels(ids) if self._prompter else ())
         if isinstance(prompt, str):
             return self.prompt(prompt)
         if not isinstance(prompt, Prompt):
@@ -157,11 +166,14 @@ class Lens(HookedModel):
             raise HeadwiseError("This prompt's embedding offset is from a model of another width.")
         return prompt
 
-    def as_prompts(self, prompts: Promptable | Sequence[Promptable]) -> list[Prompt]:
-        several: list[Promptable] = as_list(prompts)
-        if not several:
+    def as_prompts(self, prompts: Prompts) -> list[Prompt]:
+        """One prompt or a dataset: texts, prompts, rows of ids, or a tokenizer's output."""
+        if not is_dataset(prompts):
+            return [self.as_prompt(prompts)]  # type: ignore[arg-type]
+        pad = self.tokenizer and self.tokenizer.pad_token_id
+        if not (found := for_each_prompt(self.as_prompt, members(prompts, pad))):
             raise HeadwiseError("The list of prompts is empty.")
-        return [self.as_prompt(prompt) for prompt in several]
+        return found
 
     def _require_readable(self, ids: Int[Tensor, "*batch pos"]) -> None:
         self.cfg.require_fits(ids.shape[-1])
@@ -285,7 +297,11 @@ class Lens(HookedModel):
             found.append(
                 take_reading(run, engine.anatomy, prompt, as_list(taps), grad_of, bool(keep_graph))
             )
-        return found if is_several(prompts) else found[0]
+        return found if is_dataset(prompts) else found[0]
+
+    def stem(self, *, ungrouped: bool = False) -> Stem:
+        """For passes over whole batches, which may share their first columns."""
+        return Stem(self._engine(), ungrouped)
 
     def loss(self, prompt: Promptable, loss: Loss) -> float:
         require_loss(loss)
@@ -333,6 +349,10 @@ class Lens(HookedModel):
         """A view with the edits that are on now, and then these. This Lens is unchanged."""
         bound = (*self._bound_edits(), *self._bound(edits))
         return self._view(_edits=bound, _edit_blocks=Scopes[list[BoundEdit]]())
+
+    def unedited(self) -> Self:
+        """A view with no edits. Raw hooks stay, since every view shares them."""
+        return self._view(_edits=(), _edit_blocks=Scopes[list[BoundEdit]]())
 
     @contextmanager
     def editing(self, *edits: Edits) -> Iterator[Self]:
@@ -395,7 +415,7 @@ class Lens(HookedModel):
         """
         prompts = self.as_prompts(prompt)
         answers = generate(self, prompts, max_new_tokens, decoding or Greedy(), capture)
-        return answers if is_several(prompt) else answers[0]
+        return answers if is_dataset(prompt) else answers[0]
 
     def self_test(self, prompt: Promptable) -> list[Invariant]:
         """Whether each site is what its name says, on this prompt. `headwise check` shows them."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from headwise.core.lens import Lens
 from headwise.core.passes.attention import Weights
 from headwise.core.passes.prefix_cache import differs
-from headwise.core.passes.sites import SITES, axis_sizes
+from headwise.core.passes.sites import SITES
 from headwise.core.passes.taps import Place
 from headwise.interventions.sited import Rewrite, SitedEdit
 from headwise.probes.selection import Selection
@@ -37,28 +37,6 @@ class Scale(SitedEdit):
             return (x.masked_fill(masked, 0) * factor).masked_fill(masked, -torch.inf)
 
         return scaled
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Steer(SitedEdit):
-    """Add `by` times `vector` to each chosen head, or with site="resid_post" to the stream."""
-
-    vector: Float[Tensor, " width"] | None = None
-    by: float = 1.0
-
-    def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
-        require_number("by", self.by)
-        last = SITES[self.site].axes[-1]
-        if last == "key":
-            raise HeadwiseError(f"A vector cannot be added at {self.site!r}, whose width changes.")
-        width = axis_sizes(lens.cfg, rows=0, keys=0)[last]
-        vector = torch.as_tensor([] if self.vector is None else self.vector)
-        if vector.shape != (width,):
-            raise HeadwiseError(
-                f"Steering at {self.site!r} needs a vector of {width} values ({last}), not "
-                f'{list(vector.shape)}. For the stream, give layers= and site="resid_post".'
-            )
-        return lambda x, _: x + self.by * vector.to(x)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,20 +1,23 @@
 """Edits that put other values in place of the activations: zeros, means, or another prompt's."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Literal, get_args
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwise.core.lens import Lens, Promptable
+from headwise.core.lens import Lens, Prompts
 from headwise.core.passes.memory import room_for_results
 from headwise.core.passes.sites import SITES, Point
-from headwise.core.passes.taps import Place, precise
+from headwise.core.passes.taps import Place, Tap, precise
+from headwise.core.prompting.given_ids import is_dataset
 from headwise.interventions.sited import Rewrite, SitedEdit
+from headwise.probes.batching import read_each
 from headwise.probes.selection import Selection
 from headwise.records.errors import HeadwiseError, require_choice, require_count
 from headwise.records.prompt import Prompt
@@ -24,30 +27,62 @@ Donor = Callable[[Prompt], tuple[Activations, dict[int, int]]]
 """For a prompt: the activations to take from, and the row of them for each position edited."""
 
 Ablation = Literal["zero", "mean", "position_mean", "resample"]
+_REMEMBERED = 4096  # prompts, which is more than a batch holds
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Patch(SitedEdit):
-    """Take the activations from the prompt `source`.
+    """Take the activations from the prompt `source`, or from each prompt's own in a list.
 
+    A sweep pairs such a list with its prompts in order. Elsewhere, `onto` lists the prompts.
     `positions` is resolved in each prompt, so a named span may lie elsewhere in the source.
     Otherwise the two must line up, and generated positions are left alone.
     """
 
-    source: Promptable | None = None
+    source: Prompts | None = None
+    _: KW_ONLY
+    onto: Prompts | None = None
 
     def require_fits(self, lens: Lens, prompt: Prompt) -> None:
-        _paired(self, self._source(lens), prompt)
+        _paired(self, self.sources_of(lens, [prompt])[0], prompt)
 
-    def _source(self, lens: Lens) -> Prompt:
+    def _sources(self, lens: Lens) -> list[Prompt]:
         if self.source is None:
             raise HeadwiseError("Patch needs the prompt to take from: Patch(heads, source).")
-        return lens.as_prompt(self.source)
+        return lens.as_prompts(self.source)
+
+    def sources_of(self, lens: Lens, prompts: Sequence[Prompt]) -> list[Prompt]:
+        sources = self._sources(lens)
+        if self.onto is not None:
+            return [sources[index] for index in map(self._pairing(lens, sources), prompts)]
+        if is_dataset(self.source):
+            _require_as_many(sources, prompts)
+            return sources
+        return sources * len(prompts)
+
+    def _pairing(self, lens: Lens, sources: list[Prompt]) -> Callable[[Prompt], int]:
+        """The index of a prompt's source."""
+        if self.onto is None:
+            if len(sources) > 1:
+                raise HeadwiseError("Say which prompt takes from which: Patch(..., onto=prompts).")
+            return lambda _: 0
+        onto, known = lens.as_prompts(self.onto), dict[Prompt, int]()
+        _require_as_many(sources, onto)
+        for index, (source, prompt) in enumerate(zip(sources, onto, strict=True)):
+            if sources[known.setdefault(prompt.without_target(), index)] != source:
+                raise HeadwiseError(f"Prompt {index} of onto= is there twice, with two sources.")
+
+        def index_of(prompt: Prompt) -> int:
+            if (found := known.get(prompt.without_target())) is None:
+                raise HeadwiseError(f"{prompt.question[:40]!r} is not among the prompts of onto=.")
+            return found
+
+        return index_of
 
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
-        source = self._source(lens)
-        taken = activations(lens, source, selection)
-        return _from_donor(lambda prompt: (taken, _paired(self, source, prompt)))
+        sources = self._sources(lens)
+        index_of, stored = self._pairing(lens, sources), _stored(lens, sources, selection)
+        return _from_donor(lambda p: (stored(i := index_of(p)), _paired(self, sources[i], p)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +96,7 @@ class Ablate(SitedEdit):
 
     to: Ablation = "zero"
     _: KW_ONLY
-    reference: Promptable | Sequence[Promptable] | None = None
+    reference: Prompts | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -82,11 +117,11 @@ class Ablate(SitedEdit):
         if self.to == "mean":
             means = self._means(lens, selection, references)
             return lambda _, place: means[place.point]
-        view = lens.edited()
-        each = 4 * selection.size(lens.cfg, *[max(map(len, references))] * 2)
-        room = max(1, room_for_results(lens.cfg.device) // (4 * each))
+        stored, by_start = _stored(lens, references, selection), defaultdict(list)
+        for index, reference in enumerate(references):
+            by_start[reference.answer_start].append(index)
 
-        @lru_cache(room)
+        @lru_cache(_room(lens, references, selection))
         def averaged(members: tuple[int, ...]) -> Activations:
             if len({len(references[i]) for i in members}) > 1:
                 raise HeadwiseError(
@@ -97,12 +132,9 @@ class Ablate(SitedEdit):
                 totals = {p: totals.get(p, 0) + precise(x) for p, x in found.items()}
             return {point: total / len(members) for point, total in totals.items()}
 
-        # References too many to keep are run when they are needed.
-        stored = lru_cache(room)(lambda i: activations(view, references[i], selection))
-        for index in range(len(references)) if len(references) <= room else ():
-            stored(index)
-
-        members_for = lru_cache(64)(partial(self._members, references))
+        @lru_cache(_REMEMBERED)
+        def members_for(prompt: Prompt) -> tuple[int, ...]:
+            return self._members(references, by_start[prompt.answer_start], prompt)
 
         def donor(prompt: Prompt) -> tuple[Activations, dict[int, int]]:
             members = members_for(prompt)
@@ -110,9 +142,11 @@ class Ablate(SitedEdit):
 
         return _from_donor(donor)
 
-    def _members(self, references: list[Prompt], prompt: Prompt) -> tuple[int, ...]:
+    def _members(
+        self, references: list[Prompt], among: list[int], prompt: Prompt
+    ) -> tuple[int, ...]:
         """The references to average for `prompt`: all that line up with it, or one drawn."""
-        lined_up = [i for i, other in enumerate(references) if _line_up(other, prompt)]
+        lined_up = [i for i in among if _line_up(references[i], prompt)]
         # The prompt's own values would change nothing, and the head would look unimportant.
         others = [i for i in lined_up if references[i].without_target() != prompt.without_target()]
         if not others:
@@ -129,22 +163,53 @@ class Ablate(SitedEdit):
     def _means(self, lens: Lens, selection: Selection, references: list[Prompt]) -> Activations:
         if "key" in SITES[self.site].axes:
             raise HeadwiseError(f'{self.site!r} has no mean over positions. Use "position_mean".')
-        totals: Activations = {}
-        count = 0
-        for reference in references:
+
+        def rows_of(reference: Prompt) -> list[int]:
             covered = self.covered(reference)
-            rows = [p for p in range(len(reference)) if p in covered]
-            count += len(rows)
-            for point, x in activations(lens, reference, selection).items():
-                totals[point] = totals.get(point, 0) + precise(x[:, rows]).sum(1, keepdim=True)
-        if not count:
+            return [p for p in range(len(reference)) if p in covered]
+
+        def taps_of(reference: Prompt) -> list[Tap]:
+            return selection.taps(lambda x, _: precise(x).sum(1, keepdim=True), rows_of(reference))
+
+        if not (reached := list(filter(rows_of, references))):
             raise HeadwiseError(f"The reference prompts do not reach the steps of {self!r}.")
+        totals: Activations = {}
+        for read in (read for _, reads in read_each(lens, reached, taps_of) for read in reads):
+            for point, x in zip(selection.points, read.values, strict=True):
+                totals[point] = totals.get(point, 0) + x
+        count = sum(map(len, map(rows_of, reached)))
         return {point: total / count for point, total in totals.items()}
 
 
-def activations(lens: Lens, prompt: Prompt, selection: Selection) -> Activations:
-    reading = lens.read(prompt, taps := selection.taps())
-    return {tap.point: reading[tap] for tap in taps}
+def _room(lens: Lens, prompts: Sequence[Prompt], selection: Selection) -> int:
+    """How many prompts' activations can be kept."""
+    each = 4 * selection.size(lens.cfg, *[max(map(len, prompts))] * 2)
+    return max(1, room_for_results(lens.cfg.device) // (4 * each))
+
+
+def _stored(
+    lens: Lens, prompts: Sequence[Prompt], selection: Selection
+) -> Callable[[int], Activations]:
+    """Each prompt's activations, by its index. Too many to keep are run when they are needed."""
+    view, room = lens.edited(), _room(lens, prompts, selection)
+
+    def run(some: Sequence[Prompt]) -> dict[int, Activations]:
+        return {
+            index: dict(zip(selection.points, read.values, strict=True))
+            for indices, reads in read_each(view, some, lambda _: selection.taps())
+            for index, read in zip(indices, reads, strict=True)
+        }
+
+    if len(prompts) <= room:
+        return run(prompts).__getitem__
+    return lru_cache(room)(lambda index: run([prompts[index]])[0])
+
+
+def _require_as_many(sources: Sequence[Prompt], prompts: Sequence[Prompt]) -> None:
+    if len(sources) != len(prompts):
+        raise HeadwiseError(
+            f"There are {len(sources)} clean prompts and {len(prompts)} corrupt ones."
+        )
 
 
 def _line_up(source: Prompt, prompt: Prompt) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xarray as xr
 from torch import Tensor
 
 from headwise.core.editing import Edit
@@ -113,6 +114,6 @@ def _brief(value: Any) -> str:
         return f"{value.question + value.suffix!r}#{value.digest[:8]}"
     if isinstance(value, list | tuple) and value and isinstance(value[0], Head | Prompt):
         return f"[{', '.join(str(v) if isinstance(v, Head) else _brief(v) for v in value)}]"
-    if isinstance(value, np.ndarray):
-        return _brief(torch.as_tensor(value))
+    if isinstance(value, np.ndarray | xr.DataArray) and value.dtype.kind in "biuf":
+        return _brief(torch.tensor(np.asarray(value)))
     return name_of(value) if callable(value) else described(value)

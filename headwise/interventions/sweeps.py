@@ -13,24 +13,24 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from headwise.core.lens import Lens, Promptable
+from headwise.core.lens import Lens, Prompts
 from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.memory import require_room, room_for_results
 from headwise.core.passes.sites import SITES
+from headwise.core.prompting.given_ids import is_dataset
 from headwise.interventions.metrics import Metric, MetricPart, Scorer
 from headwise.interventions.replacing import Ablate, Ablation, Patch
 from headwise.interventions.sited import SitedEdit
 from headwise.interventions.variants import Route, Subject, Variant
+from headwise.probes.batching import progress_bar
 from headwise.probes.labelled import to_numpy
 from headwise.probes.selection import Layers, Selection
-from headwise.records.arguments import is_several
 from headwise.records.digests import described
 from headwise.records.errors import HeadwiseError, name_of, require_choice
 from headwise.records.head import Heads
 from headwise.records.prompt import Prompt, Where
 
 _T = TypeVar("_T")
-Prompts = Promptable | Sequence[Promptable]
 Estimate = Literal["exact", "attribution"]
 _MOST_HELD = 1 << 31  # bytes; holding more prompts at once saves nothing
 
@@ -51,7 +51,7 @@ def ablate_heads(
     by_position: bool = False,
     rows: Where = "output",
     method: Estimate = "exact",
-    progress: bool = False,
+    progress: bool = True,
     max_bytes: int | None = None,
 ) -> xr.DataArray:
     """The metric with each head ablated in turn. The options are those of `Ablate` and `sweep`."""
@@ -82,23 +82,16 @@ def patch_heads(
     by_position: bool = False,
     rows: Where = "output",
     method: Estimate = "exact",
-    progress: bool = False,
+    progress: bool = True,
     max_bytes: int | None = None,
 ) -> xr.DataArray:
     """The metric on `corrupt`, with each head's activations taken from `clean` in turn.
 
     The options are those of `Patch` and `sweep`.
     """
-    patch = Patch(heads, layers=layers, site=site, positions=positions, steps=steps)
-    edits = _from_each(lens, clean, corrupt, patch)
-    return _swept(lens, corrupt, metric, edits, by_position, rows, method, progress, max_bytes)
-
-
-def _from_each(lens: Lens, clean: Prompts, corrupt: Prompts, patch: Patch) -> list[Patch]:
-    sources, count = lens.as_prompts(clean), len(lens.as_prompts(corrupt))
-    if len(sources) != count:
-        raise HeadwiseError(f"There are {len(sources)} clean prompts and {count} corrupt ones.")
-    return [replace(patch, source=source) for source in sources]
+    sources = lens.as_prompts(clean)
+    patch = Patch(heads, sources, layers=layers, site=site, positions=positions, steps=steps)
+    return _swept(lens, corrupt, metric, patch, by_position, rows, method, progress, max_bytes)
 
 
 def path_patch_heads(
@@ -118,7 +111,7 @@ def path_patch_heads(
     by_position: bool = False,
     rows: Where = "output",
     method: Literal["exact"] = "exact",
-    progress: bool = False,
+    progress: bool = True,
     max_bytes: int | None = None,
 ) -> xr.DataArray:
     """As `patch_heads`, but each head's change travels through no other head.
@@ -131,10 +124,9 @@ def path_patch_heads(
     require_choice("method for path patching", method, ["exact"])
     arrival = None if receivers is None else Ablate(receivers, site=into).selection(lens.cfg)
     route = Route(("z", "mlp_out") if freeze_mlps else ("z",), arrival)
-    patch = Patch(heads, layers=layers, positions=positions, steps=steps)
-    edits = _from_each(lens, clean, corrupt, patch)
+    patch = Patch(heads, lens.as_prompts(clean), layers=layers, positions=positions, steps=steps)
     found = _swept(
-        lens, corrupt, metric, edits, by_position, rows, method, progress, max_bytes, route
+        lens, corrupt, metric, patch, by_position, rows, method, progress, max_bytes, route
     )
     ends = (
         "logits"
@@ -153,7 +145,7 @@ def sweep(
     by_position: bool = False,
     rows: Where = "output",
     method: Estimate = "exact",
-    progress: bool = False,
+    progress: bool = True,
     max_bytes: int | None = None,
 ) -> xr.DataArray:
     """The metric with `edit`, or each prompt's own, made at one of its heads at a time.
@@ -181,9 +173,15 @@ def _swept(
     require_choice("method", method, ["exact", "attribution"])
     given = lens.as_prompts(prompts)
     edits = list(edit) if isinstance(edit, Sequence) else [edit] * len(given)
+    if isinstance(edit, Patch) and is_dataset(edit.source):
+        edits = [replace(edit, source=x, onto=None) for x in edit.sources_of(lens, given)]
     selection = _checked(lens, given, edits)
     slots = _slots(given, edits) if by_position else [[] for _ in given]
-    scorer = Scorer(lens, given, metric, rows)
+    clean = [
+        each.sources_of(lens, [own])[0] if isinstance(each, Patch) else own
+        for each, own in zip(edits, given, strict=True)
+    ]
+    scorer = Scorer(lens, given, metric, rows, clean)
     groups = _groups(lens, given, selection, max_bytes)
     axis = SITES[selection.site].head_axis
     variants = [
@@ -194,19 +192,19 @@ def _swept(
     ]
     taps = lru_cache(1)(lambda each: each.taps(lens))
     baselines, columns = [], []
-    total, hidden = len(variants) * len(given), not progress or method != "exact"
-    with tqdm(desc="sweep", total=total, disable=hidden) as bar:
+    with progress_bar(len(variants) * len(given), progress, "edit") as bar:
         for group in groups:
             subjects = {
-                i: Subject(lens, given[i], taps(edits[i]), slots[i], scorer.reads[i], route)
-                for i in group
+                i: Subject(lens, given[i], taps(edits[i]), slots[i], measure, route)
+                for i, measure in zip(group, scorer.measures(group), strict=True)
             }
-            own = [scorer.part(i, each.branches.readings) for i, each in subjects.items()]
-            baselines.append(scorer.values(own, group.start)[0].cpu())
+            own = [each.part(each.branches.readings) for each in subjects.values()]
+            baselines.append(scorer.values(own, group)[0].cpu())
             if method == "exact":
                 columns.append(_measured(subjects, variants, scorer, own, bar))
             else:
                 columns.append(baselines[-1] + _estimated(subjects, variants, scorer, own))
+                bar.update(len(variants) * len(group))
             del subjects
     values, baseline = torch.cat(columns, 1), torch.cat(baselines)
 
@@ -216,7 +214,7 @@ def _swept(
     found = found.rename("metric").assign_attrs(
         metric=named, edit=repr(edits[0]), method=method, under=described(list(lens.edits))
     )
-    return found if is_several(prompts) else found.squeeze("prompt").drop_vars("prompt")
+    return found if is_dataset(prompts) else found.squeeze("prompt").drop_vars("prompt")
 
 
 def _checked(lens: Lens, prompts: list[Prompt], edits: list[SitedEdit]) -> Selection:
@@ -274,16 +272,14 @@ def _measured(
     for _, same_slot in groupby(variants, lambda variant: variant.slot):
         for some in _cut(list(same_slot), scorer.most_variants):
             parts = []
-            for (index, subject), its_own in zip(subjects.items(), own, strict=True):
-                parts.append(_part(subject, some, scorer, index, its_own))
+            for subject, its_own in zip(subjects.values(), own, strict=True):
+                parts.append(_part(subject, some, its_own))
                 bar.update(len(some))
-            found.append(scorer.values(parts, min(subjects)))
+            found.append(scorer.values(parts, list(subjects)))
     return torch.cat(found).cpu()
 
 
-def _part(
-    subject: Subject, variants: list[Variant], scorer: Scorer, index: int, own: MetricPart
-) -> MetricPart:
+def _part(subject: Subject, variants: list[Variant], own: MetricPart) -> MetricPart:
     """A variant that changes nothing keeps the prompt's own result, and is not run."""
     part = own.repeat_interleave(len(variants), 0)
     starts = {
@@ -295,7 +291,7 @@ def _part(
             list(starts), subject.branches.capacity(min(starts.values()), subject.reads)
         ):
             readings = subject.run([variants[i] for i in chunk], min(starts[i] for i in chunk))
-            part[chunk] = scorer.part(index, readings)
+            part[chunk] = subject.part(readings)
 
     if starts:
         subject.lens.chunks.within_memory(fill)
@@ -309,9 +305,9 @@ def _cut(items: list[_T], size: int) -> Iterator[list[_T]]:
 def _estimated(
     subjects: dict[int, Subject], variants: list[Variant], scorer: Scorer, own: list[MetricPart]
 ) -> Float[Tensor, "variant prompt"]:
-    columns, slopes = [], scorer.slopes(own, min(subjects))
-    for (index, subject), slope in zip(subjects.items(), slopes, strict=True):
-        effects = subject.effects(scorer, index, slope)
+    columns, slopes = [], scorer.slopes(own, list(subjects))
+    for subject, slope in zip(subjects.values(), slopes, strict=True):
+        effects = subject.effects(slope)
         columns.append(
             torch.stack(
                 [

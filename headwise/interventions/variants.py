@@ -13,7 +13,7 @@ from headwise.core.lens import Lens
 from headwise.core.passes.losses import Measure, Value, require_finite
 from headwise.core.passes.sites import SITES, Point
 from headwise.core.passes.taps import Form, Note, Place, Readings, Tap, precise
-from headwise.interventions.metrics import MetricPart, Scorer
+from headwise.interventions.metrics import MetricPart
 from headwise.probes.selection import Selection
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt
@@ -43,11 +43,11 @@ class Subject:
         prompt: Prompt,
         edit: Sequence[Tap],
         slots: Sequence[int],
-        reads: Sequence[Tap],
+        measure: Measure,
         route: Route | None,
     ) -> None:
         self.lens, self.prompt, self.slots = lens, prompt, slots
-        self.reads, self.route = reads, route
+        self.measure, self.reads, self.route = measure, (reads := measure.reads), route
         notes = [tap for tap in edit if isinstance(tap, Note)]
         edit = [tap for tap in edit if not isinstance(tap, Note)]
         self.site_name = edit[0].point.site
@@ -131,12 +131,13 @@ class Subject:
             chosen = chosen & along("row", columns[:, None] == torch.tensor(place.columns))
         return torch.where(chosen.to(x.device), _window(self.new[layer], x, place), x)
 
-    def effects(
-        self, scorer: Scorer, index: int, slope: MetricPart
-    ) -> dict[int, Float[Tensor, "head row"]]:
+    def part(self, readings: Readings) -> MetricPart:
+        return self.measure.value(readings).total
+
+    def effects(self, slope: MetricPart) -> dict[int, Float[Tensor, "head row"]]:
         """First-order estimates of the change in the metric, from one backward pass."""
         taps = {layer: Tap(Point(self.site_name, layer)) for layer in self.new}
-        metric = Measure(self.reads, lambda readings: Value(scorer.part(index, readings) * slope))
+        metric = Measure(self.reads, lambda readings: Value(self.part(readings) * slope))
         view = self.lens.using(self.branches.cache)
         reading, effects = view.read(self.prompt, list(taps.values()), grad_of=metric), {}
         for layer, tap in taps.items():

@@ -13,6 +13,7 @@ from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.losses import Loss, require_finite, require_loss
 from headwise.core.passes.memory import explained
 from headwise.probes.controls import with_controls
+from headwise.probes.datasets import one_at_a_time
 from headwise.probes.labelled import head_coords, to_numpy
 from headwise.probes.loss_graph import LossGraph, Parts
 from headwise.probes.similarity import Array, centred_ranks, cosine, norm
@@ -26,6 +27,7 @@ from headwise.records.prompt import Where
 HEAD_SITES = {"scores": "scores", "q": "rot_q", "k": "rot_k", "v": "v", "z": "z"}
 
 
+@one_at_a_time
 def align(
     lens: Lens,
     prompt: Promptable,

@@ -1,76 +1,101 @@
 """Summaries of each head's attention: where it goes, how spread it is, and what kind it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from headwise.core.lens import Lens, Promptable
+from headwise.core.lens import Lens, Prompts
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap
+from headwise.probes.batching import Read
+from headwise.probes.datasets import Part, each, over_prompts
 from headwise.probes.focus import span_masks
 from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.records.errors import HeadwiseError, require_count
-from headwise.records.prompt import Prompt, Where
+from headwise.records.prompt import OUTSIDE_SPANS, Prompt, Where
 
 HeadWeights = Float[Tensor, "head row key"]
 
 
 def _per_head(
     lens: Lens,
-    prompt: Prompt,
-    rows: Sequence[int],
-    reduce: Callable[[HeadWeights], Tensor],
-    *axes: str,
+    prompts: Prompts,
+    name: str,
+    rows: Where,
+    reducer: Callable[[Prompt], Callable[[HeadWeights], Tensor]],
+    coords: Callable[[Prompt], dict[str, Any]] = lambda _: {},
+    *,
+    progress: bool,
     site: str = "pattern",
 ) -> xr.DataArray:
-    """Reduce each layer's rows of weights as they are made."""
-    taps = [Tap(Point(site, i), lambda x, _: reduce(x[0]), rows) for i in range(lens.cfg.n_layers)]
-    readings = lens.read(prompt, taps)
-    values = to_numpy(torch.stack([readings[tap].cpu() for tap in taps]))
-    found = xr.DataArray(values, dims=("layer", "head", *axes), coords=head_coords(lens.cfg))
-    return found.assign_coords(token_coords(prompt, row=rows)) if "row" in axes else found
+    """Reduce each layer's rows of weights as they are made. `coords` begin with any axis left."""
+
+    def taps_of(prompt: Prompt) -> list[Tap]:
+        reduce, at, layers = reducer(prompt), prompt.positions(rows), range(lens.cfg.n_layers)
+        return [Tap(Point(site, i), lambda x, _: reduce(x[0]), at) for i in layers]
+
+    def finish(read: Read) -> Part:
+        labels, values = head_coords(lens.cfg) | coords(read.prompt), [x.cpu() for x in read.values]
+        return Part({name: (list(labels)[:3], to_numpy(torch.stack(values)))}, labels)
+
+    return over_prompts(lens, prompts, taps_of, each(finish), progress=progress)[name]
 
 
-def attention_mass(lens: Lens, prompt: Promptable, *, rows: Where = "output") -> xr.DataArray:
+def attention_mass(
+    lens: Lens, prompt: Prompts, *, rows: Where = "output", progress: bool = True
+) -> xr.DataArray:
     """Each head's summed weight on each span, (layer, head, span), averaged over `rows`."""
-    prompt = lens.as_prompt(prompt)
-    spans = span_masks(prompt)
-    masks = torch.stack(list(spans.values()), 1)
-    found = _per_head(
-        lens, prompt, prompt.positions(rows), lambda a: a.mean(1) @ masks.to(a), "span"
-    )
-    return found.assign_coords(span=list(spans)).rename("attention_mass")
+
+    def reducer(one: Prompt) -> Callable[[HeadWeights], Tensor]:
+        masks = torch.stack(list(span_masks(one).values()), 1)
+        return lambda weights: weights.mean(1) @ masks.to(weights)
+
+    def coords(one: Prompt) -> dict[str, Any]:
+        return {"span": [*one.spans, OUTSIDE_SPANS]}
+
+    return _per_head(lens, prompt, "attention_mass", rows, reducer, coords, progress=progress)
 
 
-def attention_entropy(lens: Lens, prompt: Promptable, *, rows: Where = "output") -> xr.DataArray:
+def attention_entropy(
+    lens: Lens, prompt: Prompts, *, rows: Where = "output", progress: bool = True
+) -> xr.DataArray:
     """The entropy of each head's weights in nats, (layer, head), averaged over `rows`."""
-    prompt = lens.as_prompt(prompt)
-    found = _per_head(
-        lens, prompt, prompt.positions(rows), lambda a: torch.special.entr(a).sum(-1).mean(-1)
-    )
-    return found.rename("attention_entropy")
+
+    def entropy(weights: HeadWeights) -> Float[Tensor, " head"]:
+        return torch.special.entr(weights).sum(-1).mean(-1)
+
+    return _per_head(lens, prompt, "attention_entropy", rows, lambda _: entropy, progress=progress)
 
 
-def lookback_ratio(lens: Lens, prompt: Promptable) -> xr.DataArray:
+def lookback_ratio(lens: Lens, prompt: Prompts, *, progress: bool = True) -> xr.DataArray:
     """C / (C + N) at each token of the target, (layer, head, row). Even attention gives 0.5.
 
     C and N are the mean weights on the visible keys of the context and of the answer so far. For a
     generated answer, give `answer.as_target()`.
     """
-    prompt = lens.as_prompt(prompt)
-    rows, start = prompt.positions("target"), prompt.answer_start
 
-    def ratio(log_weights: HeadWeights) -> Float[Tensor, "head row"]:
+    def ratio(start: int, log_weights: HeadWeights) -> Float[Tensor, "head row"]:
         context, new = (
             part.logsumexp(-1) - (~part.isneginf()).sum(-1).log()
             for part in log_weights.tensor_split([start], -1)
         )
         return torch.sigmoid(context - new)
 
-    return _per_head(lens, prompt, rows, ratio, "row", site="log_pattern").rename("lookback_ratio")
+    return _per_head(
+        lens,
+        prompt,
+        "lookback_ratio",
+        "target",
+        lambda one: partial(ratio, one.answer_start),
+        lambda one: token_coords(one, row=one.positions("target")),
+        site="log_pattern",
+        progress=progress,
+    )
 
 
 def detect_heads(lens: Lens, *, length: int = 50, samples: int = 4, seed: int = 0) -> xr.Dataset:
@@ -89,9 +114,6 @@ def detect_heads(lens: Lens, *, length: int = 50, samples: int = 4, seed: int = 
     ]
     if length > len(pool):
         raise HeadwiseError(f"The vocabulary has only {len(pool)} ordinary tokens.")
-    first = next(
-        i for i in (lens.tokenizer.bos_token_id, lens.tokenizer.eos_token_id, 0) if i is not None
-    )
     rows = torch.arange(length + 1, 2 * length + 1)
     keys = {
         "previous_token": rows - 1,
@@ -104,12 +126,10 @@ def detect_heads(lens: Lens, *, length: int = 50, samples: int = 4, seed: int = 
     def scores(weights: HeadWeights) -> Float[Tensor, "head kind"]:
         return weights.gather(2, index.to(weights.device).expand(len(weights), -1, -1)).mean(1)
 
-    generator, found = torch.Generator().manual_seed(int(seed)), []
-    for _ in range(samples):
-        drawn = pool[torch.randperm(len(pool), generator=generator)[:length]].tolist()
-        found.append(
-            _per_head(lens, Prompt((first, *drawn, *drawn)), rows.tolist(), scores, "kind")
-        )
-    return (
-        xr.concat(found, "sample").mean("sample").assign_coords(kind=list(keys)).to_dataset("kind")
+    generator, first = torch.Generator().manual_seed(int(seed)), lens.prompter.vocabulary.opening
+    draws = (pool[torch.randperm(len(pool), generator=generator)[:length]] for _ in range(samples))
+    prompts, kinds = [Prompt((first, *x.tolist() * 2)) for x in draws], {"kind": list(keys)}
+    found = _per_head(
+        lens, prompts, "score", rows, lambda _: scores, lambda _: kinds, progress=False
     )
+    return found.mean("prompt").to_dataset("kind")

@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 from torch import Tensor
 
 from headwise.core.generation.captured import Watcher
-from headwise.core.lens import Lens, Promptable
+from headwise.core.lens import Lens, Prompts
 from headwise.core.model.anatomy import Anatomy
 from headwise.core.passes.losses import Loss
 from headwise.core.passes.memory import require_room
 from headwise.core.passes.taps import Tap
+from headwise.core.prompting.given_ids import is_dataset
+from headwise.probes.batching import Read
+from headwise.probes.datasets import Part, each, over_prompts
 from headwise.probes.labelled import token_coords
 from headwise.probes.selection import Selection
 from headwise.records.digests import described
-from headwise.records.errors import HeadwiseError, require_choice
+from headwise.records.errors import HeadwiseError, for_each_prompt, require_choice
 from headwise.records.head import Heads
 from headwise.records.prompt import Prompt, Where
 
@@ -44,32 +46,44 @@ def _with_tokens(found: xr.Dataset, prompt: Prompt, rows: Sequence[int]) -> xr.D
 
 def capture(
     lens: Lens,
-    prompt: Promptable,
+    prompt: Prompts,
     sites: str | Sequence[str] = "pattern",
     *,
     heads: Heads | None = None,
     rows: Where = "all",
     grad_of: Loss | None = None,
     max_bytes: int | None = None,
+    progress: bool = True,
 ) -> xr.Dataset:
     """Each site's activations as `found[site]`, and with `grad_of` its gradient, `<site>_grad`.
 
     `rows` are positions: a span's name gives that span's own tokens, and "output" the rows that
     predict the target. At a site with no head axis, `heads` chooses the layers.
+    A dataset adds the axis `prompt`.
     """
-    prompt = lens.as_prompt(prompt)
-    columns, selections = prompt.positions(rows), _selections(lens.cfg, sites, heads)
-    values = sum(selection.size(lens.cfg, len(columns), len(prompt)) for selection in selections)
-    _require_room(lens.cfg, values * (1 if grad_of is None else 2), max_bytes)
-
-    taps = [selection.taps(columns=columns) for selection in selections]
-    reading, found = lens.read(prompt, list(chain(*taps)), grad_of=grad_of), {}
-    for selection, own in zip(selections, taps, strict=True):
-        found[selection.site] = selection.labelled([reading[tap] for tap in own])
-        if grad_of:
-            found[f"{selection.site}_grad"] = selection.labelled([reading.grad[tap] for tap in own])
+    given, selections = lens.as_prompts(prompt), _selections(lens.cfg, sites, heads)
+    most = max(for_each_prompt(lambda one: len(one.positions(rows)), given))
+    values = sum(s.size(lens.cfg, most, max(map(len, given))) for s in selections)
+    _require_room(lens.cfg, len(given) * values * (1 if grad_of is None else 2), max_bytes)
+    coords = {name: x for selection in selections for name, x in selection.coords.items()}
     attrs = {"grad_of": described(grad_of)} if grad_of else {}
-    return _with_tokens(xr.Dataset(dict(sorted(found.items())), attrs=attrs), prompt, columns)
+
+    def taps_of(one: Prompt) -> list[Tap]:
+        return [tap for s in selections for tap in s.taps(columns=one.positions(rows))]
+
+    def finish(read: Read) -> Part:
+        found = {}
+        for ending, tensors in (("", read.values), ("_grad", read.grads)):
+            rest = iter(tensors)
+            for s in selections if tensors else ():
+                found[s.site + ending] = s.axes, s.gridded([next(rest) for _ in s.points])
+        keys = {"key": range(len(read.prompt))} if any("key" in s.axes for s in selections) else {}
+        tokens = token_coords(read.prompt, row=read.prompt.positions(rows), **keys)
+        return Part(dict(sorted(found.items())), coords | tokens, attrs)
+
+    options: dict[str, Any] = {"grad_of": grad_of, "max_bytes": max_bytes, "progress": progress}
+    dataset = given if is_dataset(prompt) else given[0]
+    return over_prompts(lens, dataset, taps_of, each(finish), **options)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from headwise.core.passes.gradients import gradients
 from headwise.core.passes.losses import require_finite
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap
+from headwise.probes.datasets import one_at_a_time
 from headwise.probes.directions import (
     HeadOutputs,
     Streams,
@@ -22,10 +23,11 @@ from headwise.probes.directions import (
 )
 from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.probes.losses import target_ids
-from headwise.probes.unembedding import one_token
+from headwise.probes.unembedding import wrong_token
 from headwise.records.prompt import Where
 
 
+@one_at_a_time
 def contribution(
     lens: Lens,
     prompt: Promptable,
@@ -40,14 +42,15 @@ def contribution(
     `logit` is its direct effect on the target's logits, less those of `against`, summed over the
     target's tokens. `dominance` is its share of the layer's attention output, at the row that
     predicts the first of them, and `bias_dominance` is the share of the layer's bias.
-    `step` takes all three at one token of the target. `by_key` keeps the axis `key`.
+    `step` takes all three at one token of the target. At step 0, or with a target of one token,
+    `against` is by default the prompt's own. `by_key` keeps the axis `key`.
     """
     prompt, anatomy = lens.as_prompt(prompt), lens.cfg
     keys, tokens = prompt.positions(source), target_ids(prompt)[:, None]
     rows = prompt.positions("output" if step is None else ("output", step))
     tokens = tokens if step is None else tokens[[step]]
-    if against is not None:
-        tokens = torch.cat([tokens, torch.full_like(tokens, one_token(lens, against))], 1)
+    if (wrong := wrong_token(lens, prompt, against, rows)) is not None:
+        tokens = torch.cat([tokens, torch.full_like(tokens, wrong)], 1)
     layers = range(anatomy.n_layers)
     patterns = [Tap(Point("pattern", i), columns=rows) for i in layers]
     outputs = [Tap(Point("z", i), columns=rows, grad=False) for i in layers]

@@ -1,13 +1,18 @@
 """How concentrated attention and the prediction are: η, β, and where the attention goes."""
 
+from functools import partial
+from typing import Any
+
 import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from headwise.core.lens import Lens, Promptable
+from headwise.core.lens import Lens, Prompts
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Tap, precise
+from headwise.probes.batching import Read
+from headwise.probes.datasets import Part, each, over_prompts
 from headwise.probes.labelled import head_coords, to_numpy
 from headwise.probes.losses import DEFAULT_ON, LogWeights, RowLogits, split_attention, target_ids
 from headwise.records.head import Heads
@@ -17,54 +22,64 @@ _PER_HEAD = ("layer", "head")
 
 
 def concentration(
-    lens: Lens, prompt: Promptable, on: Where = DEFAULT_ON, *, heads: Heads | None = None
+    lens: Lens,
+    prompt: Prompts,
+    on: Where = DEFAULT_ON,
+    *,
+    heads: Heads | None = None,
+    progress: bool = True,
 ) -> xr.Dataset:
     """η and β as logs, the target's logits, and each head's attention, all on the output rows.
 
     `log_eta` is the mean of `head_log_eta` over rows and `heads`, which `chosen` marks. The other
     results cover every head.
     """
-    prompt = lens.as_prompt(prompt)
-    keys, rows, spans = prompt.positions(on), prompt.output_rows, span_masks(prompt)
-    masks = torch.stack(list(spans.values()), 1)
+    chosen, layers = torch.tensor(lens.cfg.heads(heads)).unbind(1), lens.cfg.n_layers
+    in_mean = torch.zeros(layers, lens.cfg.n_heads, dtype=torch.bool)
+    in_mean[chosen] = True
 
-    def attention(log_weights: LogWeights, place: Place) -> dict[str, Tensor]:
-        log_on, others, blind = split_attention(log_weights[0], keys)
-        weights = log_weights[0].exp()
-        log_rest = others.logsumexp(-1)
-        if place.form.sinks is not None:
-            log_rest = log_rest.logaddexp((1 - weights.sum(-1)).clamp(min=0).log())
-        return {
-            "head_log_eta": (log_rest - log_on).masked_fill(blind, torch.nan),
-            "attention_on_t": weights[..., keys].sum(-1).mean(-1),
-            "attention_on_first": weights[..., 0].mean(-1),
-            "attention_on_top": weights.amax(-1).mean(-1),
-            "attention_on_span": weights.mean(1) @ masks.to(weights),
+    def taps_of(one: Prompt) -> list[Tap]:
+        masks, rows = torch.stack(list(span_masks(one).values()), 1), one.output_rows
+        attention = partial(_attention, one.positions(on), masks)
+        taps = [Tap(Point("log_pattern", i), attention, rows) for i in range(layers)]
+        logits = Tap(Point("logits"), lambda x, _: _prediction(x, one), rows)
+        return [*taps, logits] if "target" in one.spans else taps
+
+    def finish(read: Read) -> Part:
+        own, last_axis = (
+            read.values[:layers],
+            {"head_log_eta": ["row"], "attention_on_span": ["span"]},
+        )
+        found = {name: torch.stack([x[name].cpu() for x in own]) for name in own[0]}
+        variables: dict[str, Any] = {
+            name: ((*_PER_HEAD, *last_axis.get(name, ())), to_numpy(x)) for name, x in found.items()
         }
+        variables["chosen"] = (_PER_HEAD, in_mean.numpy())
+        variables["log_eta"] = ((), to_numpy(found["head_log_eta"][chosen].nanmean()))
+        for predicted in read.values[layers:]:
+            variables |= {name: (("row",), to_numpy(x)) for name, x in predicted.items()}
+            variables["log_beta"] = ((), to_numpy(predicted["row_log_beta"].mean()))
+        coords = {"row": read.prompt.output_rows, "span": [*read.prompt.spans, OUTSIDE_SPANS]}
+        return Part(variables, head_coords(lens.cfg) | coords, {"on": repr(on)})
 
-    layers = [Tap(Point("log_pattern", i), attention, rows) for i in range(lens.cfg.n_layers)]
-    has_target = "target" in prompt.spans
-    logits = [Tap(Point("logits"), lambda x, _: _prediction(x, prompt), rows)] if has_target else []
-    readings = lens.read(prompt, [*layers, *logits])
+    return over_prompts(lens, prompt, taps_of, each(finish), progress=progress)
 
-    last_axis = {"head_log_eta": ("row",), "attention_on_span": ("span",)}
-    found = {
-        name: torch.stack([readings[tap][name].cpu() for tap in layers])
-        for name in readings[layers[0]]
+
+def _attention(
+    keys: list[int], masks: Float[Tensor, "key span"], log_weights: LogWeights, place: Place
+) -> dict[str, Tensor]:
+    log_on, others, blind = split_attention(log_weights[0], keys)
+    weights = log_weights[0].exp()
+    log_rest = others.logsumexp(-1)
+    if place.form.sinks is not None:
+        log_rest = log_rest.logaddexp((1 - weights.sum(-1)).clamp(min=0).log())
+    return {
+        "head_log_eta": (log_rest - log_on).masked_fill(blind, torch.nan),
+        "attention_on_t": weights[..., keys].sum(-1).mean(-1),
+        "attention_on_first": weights[..., 0].mean(-1),
+        "attention_on_top": weights.amax(-1).mean(-1),
+        "attention_on_span": weights.mean(1) @ masks.to(weights),
     }
-    variables = {
-        name: ((*_PER_HEAD, *last_axis.get(name, ())), to_numpy(values))
-        for name, values in found.items()
-    }
-    chosen = torch.tensor(lens.cfg.heads(heads)).unbind(1)
-    in_mean = torch.zeros(lens.cfg.n_layers, lens.cfg.n_heads, dtype=torch.bool)
-    variables["chosen"] = (_PER_HEAD, in_mean.index_put(chosen, torch.tensor(True)).numpy())
-    variables["log_eta"] = ((), to_numpy(found["head_log_eta"][chosen].nanmean()))
-    for tap in logits:
-        variables |= {name: (("row",), to_numpy(x)) for name, x in readings[tap].items()}
-        variables["log_beta"] = ((), to_numpy(readings[tap]["row_log_beta"].mean()))
-    coords = head_coords(lens.cfg) | {"row": rows, "span": list(spans)}
-    return xr.Dataset(variables, coords, {"on": repr(on)})
 
 
 def span_masks(prompt: Prompt) -> dict[str, Float[Tensor, " key"]]:

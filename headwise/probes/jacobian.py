@@ -9,12 +9,14 @@ from headwise.core.lens import Lens, Promptable
 from headwise.core.passes.memory import require_room
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Tap, precise
+from headwise.probes.datasets import one_at_a_time
 from headwise.probes.labelled import on_head_grid, token_coords
 from headwise.probes.selection import Selection
 from headwise.records.head import Heads
 from headwise.records.prompt import Where
 
 
+@one_at_a_time
 def shared_term(
     lens: Lens,
     prompt: Promptable,
@@ -59,9 +61,10 @@ def shared_term(
                 for i, group in enumerate(groups)
             ]
         )
-    axes = ["head", "row", "key", *([] if norm else ["d_out", "d_query"])]
+    axes = ["layer", "head", "row", "key", *([] if norm else ["d_out", "d_query"])]
     coords = token_coords(prompt, row=columns, key=range(len(prompt)))
-    return on_head_grid(found, chosen.layers, axes).assign_coords(coords).rename("shared_term")
+    grid = on_head_grid(list(found.values()), chosen.layers)
+    return xr.DataArray(grid, chosen.coords | coords, axes, "shared_term")
 
 
 def _term(

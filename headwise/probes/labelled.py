@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -30,14 +29,14 @@ def token_coords(prompt: Prompt, **axes: Sequence[int]) -> dict[str, Any]:
     return coords
 
 
-def on_head_grid(
-    found: Mapping[int, Tensor], layers: Mapping[int, list[int]], axes: Sequence[str]
-) -> xr.DataArray:
+def on_head_grid(found: Sequence[Tensor], layers: Mapping[int, list[int]]) -> NDArray[np.floating]:
     """Each layer's chosen heads on one (layer, head, ...) grid, NaN where a head was not chosen."""
-    heads = sorted({head for chosen in layers.values() for head in chosen})
-    first = precise(next(iter(found.values())))
+    heads, first = grid_heads(layers), precise(found[0])
     grid = first.new_full((len(layers), len(heads), *first.shape[1:]), np.nan, device="cpu")
-    for row, (layer, chosen) in zip(grid, layers.items(), strict=True):
-        row[[heads.index(head) for head in chosen]] = found[layer].detach().to(grid)
-    coords = {"layer": list(layers), axes[0]: heads}
-    return xr.DataArray(grid.numpy(), dims=("layer", *axes), coords=coords)
+    for row, own, chosen in zip(grid, found, layers.values(), strict=True):
+        row[[heads.index(head) for head in chosen]] = own.detach().to(grid)
+    return grid.numpy().copy()
+
+
+def grid_heads(layers: Mapping[int, list[int]]) -> list[int]:
+    return sorted({head for chosen in layers.values() for head in chosen})

@@ -16,6 +16,7 @@ from headwise.core.passes.memory import explained
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Readings, Tap
 from headwise.probes.controls import p_values
+from headwise.probes.datasets import one_at_a_time
 from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.probes.loss_graph import LossGraph, Parts
 from headwise.probes.losses import LogWeights
@@ -27,6 +28,7 @@ from headwise.records.prompt import Prompt, Where
 _AXES = ("layer", "head", "key")
 
 
+@one_at_a_time
 def attention_pull(
     lens: Lens,
     prompt: Promptable,

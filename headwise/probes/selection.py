@@ -5,15 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headwise.core.batch import Pick
 from headwise.core.model.anatomy import Anatomy
 from headwise.core.passes.sites import SITES, Point, axis_sizes, hookable_sites
 from headwise.core.passes.taps import Place, Tap
-from headwise.probes.labelled import on_head_grid, to_numpy
+from headwise.probes.labelled import grid_heads, on_head_grid, to_numpy
 from headwise.records.arguments import whole_numbers
 from headwise.records.errors import HeadwiseError, require_choice
 from headwise.records.head import Head, Heads
@@ -81,16 +83,27 @@ class Selection:
             sizes[site.head_axis] = len(set().union(*self.layers.values()))
         return len(self.points) * math.prod(sizes[axis] for axis in site.axes)
 
-    def labelled(self, tensors: Sequence[Tensor]) -> xr.DataArray:
-        """One tensor for each point, each with a batch of 1."""
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Of a labelled result."""
+        site = SITES[self.site]
+        rest = sorted(site.axes, key=lambda axis: axis != site.head_axis)
+        return ("layer", *rest) if site.in_block else site.axes
+
+    @property
+    def coords(self) -> dict[str, list[int]]:
+        site = SITES[self.site]
+        heads = {site.head_axis: grid_heads(self.layers)} if site.head_axis else {}
+        return ({"layer": list(self.layers)} if site.in_block else {}) | heads
+
+    def gridded(self, tensors: Sequence[Tensor]) -> NDArray[np.floating]:
+        """One tensor for each point, each with a batch of 1, along `axes`."""
         site = SITES[self.site]
         if site.head_axis:
-            axes = [site.head_axis, *(axis for axis in site.axes if axis != site.head_axis)]
-            moved = [x.movedim(site.axis(site.head_axis), 1)[0] for x in tensors]
-            return on_head_grid(dict(zip(self.layers, moved, strict=True)), self.layers, axes)
+            axis = site.axis(site.head_axis)
+            return on_head_grid([x.movedim(axis, 1)[0] for x in tensors], self.layers)
         stacked = to_numpy(torch.cat([x.cpu() for x in tensors]))
-        if not site.in_block:
-            return xr.DataArray(stacked[0], dims=site.axes)
-        return xr.DataArray(
-            stacked, dims=("layer", *site.axes), coords={"layer": list(self.layers)}
-        )
+        return stacked if site.in_block else stacked[0]
+
+    def labelled(self, tensors: Sequence[Tensor]) -> xr.DataArray:
+        return xr.DataArray(self.gridded(tensors), self.coords, self.axes)

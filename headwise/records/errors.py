@@ -1,10 +1,13 @@
 """The errors that headwise raises for bad input, and the checks that many calls share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
+from typing import TypeVar
 
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 _LISTED_IN_FULL = 20
 
 
@@ -32,6 +35,17 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
 def name_of(function: object) -> str:
     """For messages and settings. A function's repr holds an address, which differs between runs."""
     return getattr(function, "__name__", type(function).__name__)
+
+
+def for_each_prompt(work: Callable[[_T], _R], prompts: Iterable[_T]) -> list[_R]:
+    """A refusal says which of them it is about."""
+    found: list[_R] = []
+    for prompt in prompts:
+        try:
+            found.append(work(prompt))
+        except HeadwiseError as error:
+            raise type(error)(f"Prompt {len(found)}: {error}") from None
+    return found
 
 
 def require_choice(kind: str, name: object, known: Iterable[str]) -> None:

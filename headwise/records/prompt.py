@@ -15,8 +15,8 @@ from torch import Tensor
 from headwise.records.errors import HeadwiseError, unknown
 from headwise.records.picture import Picture, Region
 
-Where = int | str | tuple[str, int] | slice | Sequence[int] | Tensor
-"""A position, a span's name, (span, index), a slice, or several positions."""
+Where = int | str | tuple[str, int] | slice | Sequence[int | str | tuple[str, int]] | Tensor
+"""A position, a span's name, (span, index), a slice, or a list of the first three."""
 
 RESERVED_NAMES = ("all", "output")
 MAIN_SPANS = ("system", "user", "assistant", "defence", "image", "suffix", "template", "target")
@@ -142,6 +142,8 @@ class Prompt:
     """What the tokenizer itself puts first, such as "<s>"."""
     literal: tuple[int, ...] = ()
     """Which control tokens after `start`, counted from 0, were read as plain characters."""
+    against: int | None = None
+    """The first token of a wrong answer, for the target's first to be compared with."""
     attacked: bool = field(default=False, compare=False)
     """Whether an attack chose some of it, which makes it no fair ground for a test."""
 
@@ -186,13 +188,18 @@ class Prompt:
                 found = self.output_rows
             case str():
                 found = self.spans[where].tolist()
-            case (str() as name, index):
+            case (str() as name, index) if not _is_named(index):
                 found = [_pick(self.positions(name), index, f"the span {name!r}")]
             case slice():
                 found = list(range(len(self))[where])
             case _:
                 several = list(where) if isinstance(where, Iterable) else [where]
-                found = [_pick(range(len(self)), index, "this prompt") for index in several]
+                found = []
+                for each in several:
+                    if _is_named(each):
+                        found += self.positions(each)  # type: ignore[arg-type]
+                    else:
+                        found.append(_pick(range(len(self)), each, "this prompt"))
         if not found:
             raise HeadwiseError(f"{where!r} selects no position of this {len(self)}-token prompt.")
         return list(dict.fromkeys(found))
@@ -207,6 +214,12 @@ class Prompt:
             case slice(start=start, stop=stop, step=step) if (step or 1) > 0 and (stop or 0) >= 0:
                 first = start if (start or 0) >= 0 else max(0, len(self) + start)
                 return range(ENDLESS)[first:stop:step] or self.positions(where)
+            case [*several] if several and all(isinstance(each, str) for each in several):
+                endless = [x for x in map(self.reach, several) if isinstance(x, range)]  # type: ignore[arg-type]
+                if endless:
+                    raise HeadwiseError(
+                        f"Part of {where!r} goes on over generated tokens. Give that name alone."
+                    )
         return self.positions(where)
 
     def seed(self, *numbers: int) -> int:
@@ -222,7 +235,8 @@ class Prompt:
         offsets = [(offset.span, offset.values.tolist()) for offset in self.offsets]
         noises = [picture.noise for picture in self.pictures]
         whole = self.seed(), sorted(self.spans.as_lists().items()), offsets, noises
-        return sha256(repr(whole).encode()).hexdigest()[:16]
+        wrong = () if self.against is None else (self.against,)
+        return sha256(repr(whole + wrong).encode()).hexdigest()[:16]
 
     def picture_positions(self, index: int) -> list[int]:
         counts = [picture.n_tokens for picture in self.pictures]
@@ -232,6 +246,20 @@ class Prompt:
 
     def is_picture_span(self, span: object) -> bool:
         return isinstance(span, str) and bool(re.fullmatch(r"image(_\d+)?", span))
+
+    def compared_with(self, wrong: "Prompt") -> "Prompt":
+        """With the first token of another target, for the same question, as its `against`."""
+        if "target" not in self.spans:
+            raise HeadwiseError("against= is what the target is compared with. Give a target too.")
+        start = self.answer_start
+        if wrong.token_ids[: wrong.answer_start] != self.token_ids[:start]:
+            raise HeadwiseError("The target and against= split the question into different tokens.")
+        if wrong.token_ids[start] == self.token_ids[start]:
+            raise HeadwiseError(
+                f"{self.target!r} and {wrong.target!r} begin with the same token, so their first "
+                "logits cannot differ. Move what they share to the end of the prompt."
+            )
+        return replace(self, against=wrong.token_ids[start])
 
     def pictures_in(self, span: Where) -> list[int]:
         """The indices of the pictures that "image" or "image_<i>" stands for."""
@@ -276,12 +304,18 @@ class Prompt:
             tokens=self.tokens[:stop],
             spans=Spans({name: span for name, span in cut.items() if span}),
             target="",
+            against=None,
             offsets=tuple(
                 Offset(offset.span, offset.values[: len(cut[offset.span])])
                 for offset in self.offsets
                 if cut[offset.span]
             ),
         )
+
+
+def _is_named(where: object) -> bool:
+    first = where[0] if isinstance(where, tuple | list) and where else where
+    return isinstance(first, str)
 
 
 def _pick(positions: Sequence[int], index: object, owner: str) -> int:

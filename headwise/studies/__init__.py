@@ -1,10 +1,12 @@
 """Whole experiments, from prompts to a folder of results."""
 
 from headwise.studies.catalogue import load, run
+from headwise.studies.data.pair_files import read_pairs
 from headwise.studies.data.prompt_files import read_prompts
 from headwise.studies.experiments.ablation import ablate
 from headwise.studies.experiments.alignment import AlignmentStudy
 from headwise.studies.experiments.boundary import Boundary
+from headwise.studies.experiments.circuit import circuit
 from headwise.studies.experiments.conformance import check
 from headwise.studies.experiments.convergence import Convergence
 from headwise.studies.experiments.hallucination import Hallucination
@@ -26,7 +28,9 @@ __all__ = [
     "ablate",
     "align",
     "check",
+    "circuit",
     "load",
+    "read_pairs",
     "read_prompts",
     "run",
 ]

@@ -45,9 +45,14 @@ def test_pull_gives_the_head_share_and_its_controls(lens, prompt):
     assert probes.attention_pull(lens, attacked, ADV)["p"].isnull().all()
 
 
-def test_pull_finds_the_key_that_the_loss_is_about(lens, prompt):
-    found = probes.attention_pull(lens, prompt, probes.AttentionLoss(4, heads="1.2"))
-    assert found["p"][1, 2, 4] == 0.05 and (found["p"] <= 0.05).mean() < 0.05
+def test_pull_seldom_flags_a_meaningless_loss(lens, prompt):
+    flagged = 0
+    for seed in range(20):
+        direction = torch.randn(384, generator=torch.Generator().manual_seed(seed))
+        direction -= direction.mean()
+        loss = probes.LogitLoss(lambda x, d=direction: (x @ d).sum(1))
+        flagged += bool((probes.attention_pull(lens, prompt, loss, seed=seed)["p"] <= 0.05).any())
+    assert flagged <= 3  # one is expected; without the maximum over keys, all 20 would be
 
 
 def test_pull_on_pixels_gives_the_head_share():
@@ -139,3 +144,7 @@ def test_gpt2_s_name_movers_are_pulled_to_the_name_and_carry_it(gpt2):
     assert pull[9, 9].idxmax("key") == 1
     carried = probes.contribution(gpt2, gpt2.prompt(text, target=" Mary"), 3, against=" John")
     assert set(hw.top_heads(carried["logit"], 3)) == {(9, 9), (9, 6), (10, 0)}
+
+    other = gpt2.prompt("After Tom and Kate reached the park, Tom handed a key to", target=" Tom")
+    p = probes.attention_pull(gpt2, other, ADV, span="user", controls=99)["p"]
+    assert p["key"][(p <= 0.05).any(("layer", "head"))].values.tolist() == [1]

@@ -86,9 +86,10 @@ def test_the_copied_token(lens, suffix, target, token):
 def test_the_verdict_follows_the_numbers(planted):
     study, noise = studies.Boundary(vary="none"), np.random.default_rng(0)
     facts, done = {"kind": "copying", "chooses": False, "question": "", "heads": {}}, []
-    for index in range(12):
+    drawn = noise.normal(0, 0.1, (6, 3, 6))
+    for index, values in enumerate([*drawn, *-drawn]):
         targets = {"target": ["real", "random", "meaningless"]}
-        cosine = xr.DataArray(noise.normal(0, 0.1, (3, 6)), targets, ("target", "choice"))
+        cosine = xr.DataArray(values.copy(), targets, ("target", "choice"))
         cosine.loc[planted, 1] += 0.5
         arrays = xr.Dataset({"cosine": cosine, "loss_change": ("choice", [np.nan] * 6)})
         done.append(hw.extend.Done(str(index), facts, {}, arrays))

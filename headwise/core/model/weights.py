@@ -3,8 +3,8 @@
 A layer's `.weight` may not be what it computes with, so effective weights are found by calling it.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
@@ -70,6 +70,16 @@ def stored_tensors(module: nn.Module) -> list[Tensor]:
         return [tensor.data for tensor in found if tensor is not None]
 
 
+@torch.no_grad()
+def effective_matrix(layer: nn.Module, inputs: int, dtype: torch.dtype) -> Float[Tensor, "out in"]:
+    """What a linear layer really multiplies by, in at least float32."""
+    wide = torch.promote_types(dtype, torch.float32)
+    if type(layer) in (nn.Linear, Conv1D) or is_quantised(layer):
+        return stored_matrix(layer).to(wide)
+    outputs = layer(torch.eye(inputs + 1, inputs).to(working_device(layer), dtype)).to(wide)
+    return (outputs[:-1] - outputs[-1]).T
+
+
 def effective_rows(
     layer: nn.Module, rows: Int[Tensor, " row"], like: Float[Tensor, " in"]
 ) -> Float[Tensor, "row in"]:
@@ -92,25 +102,46 @@ def effective_embeddings(embed: nn.Module, count: int) -> Iterator[Float[Tensor,
         yield rows
 
 
-def effective_norm(norm: nn.Module, x: Stream) -> Callable[[Stream], Stream]:
+class FrozenNorm(NamedTuple):
+    """A layer norm or RMS norm at some inputs. Called, it is the linear map that it applied."""
+
+    gain: Float[Tensor, " d_model"]
+    centres: bool
+    scale: Float[Tensor, "*batch 1"]
+    """One over each input's root mean square."""
+    normalised: Stream
+
+    def centred(self, vectors: Stream) -> Stream:
+        vectors = vectors.to(self.gain)
+        return vectors - vectors.mean(-1, keepdim=True) if self.centres else vectors
+
+    def __call__(self, vectors: Stream) -> Stream:
+        return self.gain * self.scale * self.centred(vectors)
+
+    def forwards(self, changes: Stream) -> Stream:
+        """The true derivative, in which the scale changes too."""
+        return self.gain * self.scale * self._across(changes)
+
+    def backwards(self, gradients: Stream) -> Stream:
+        """The transpose of `forwards`."""
+        return self._across(gradients * (self.gain * self.scale))
+
+    def _across(self, vectors: Stream) -> Stream:
+        vectors, along = self.centred(vectors), self.normalised
+        share = torch.linalg.vecdot(vectors, along)[..., None] / along.shape[-1]
+        return torch.addcmul(vectors, share, along, value=-1)
+
+
+def effective_norm(norm: nn.Module, x: Stream) -> FrozenNorm:
     """The linear map that a layer norm or RMS norm applies to each of `x`, without its bias."""
     wide, width = torch.promote_types(x.dtype, torch.float32), x.shape[-1]
     signs = 1 - 2 * (torch.arange(width, device=x.device) % 2)
     probes = _LARGE * torch.stack([0 * signs, signs.abs(), signs]).to(x)
     outputs = norm(torch.cat([probes, x.reshape(-1, width)])[None])[0].to(x.device, wide)
-    level, alternating, own = (
-        outputs[1] - outputs[0],
-        outputs[2] - outputs[0],
-        outputs[3:] - outputs[0],
-    )
+    (level, alternating), own = outputs[1:3] - outputs[0], (outputs[3:] - outputs[0]).view_as(x)
     centres = bool(level.norm() < 0.1 * alternating.norm())
-
-    def centred(vectors: Stream) -> Stream:
-        vectors = vectors.to(own)
-        return vectors - vectors.mean(-1, keepdim=True) if centres else vectors
-
-    unit = alternating / centred(signs)
-    unscaled = unit * centred(x)
-    squares = unscaled.square().sum(-1, keepdim=True).clamp(min=torch.finfo(wide).tiny)
-    gain = unit * (own.view_as(x) * unscaled).sum(-1, keepdim=True) / squares
-    return lambda vectors: gain * centred(vectors)
+    signs, x = (v.to(wide) - centres * v.to(wide).mean(-1, keepdim=True) for v in (signs, x))
+    gain = alternating / signs * signs.square().mean().sqrt()
+    squares = (gain * x).square().sum(-1, keepdim=True).clamp(min=torch.finfo(wide).tiny)
+    scale = (own * gain * x).sum(-1, keepdim=True) / squares
+    return FrozenNorm(gain, centres, scale, scale * x)

@@ -121,6 +121,13 @@ class Loan:
         for config in self.anatomy.configs:
             self._set(vars(config), "_attn_implementation_internal", _NAME)
 
+    def ungroup(self) -> None:
+        """Have each attention module expect as many key/value heads as query heads."""
+        sizes = {"num_key_value_groups": 1, "num_key_value_heads": self.anatomy.n_heads}
+        for own in (vars(block.attention) for block in self.anatomy.blocks):
+            for name in sizes.keys() & own.keys():
+                self._set(own, name, sizes[name])
+
     def use_faster_kernels(self) -> None:
         found = kernels.faster_kernels(self.anatomy)
         if found and not getattr(_thread, "caches_sized", False):

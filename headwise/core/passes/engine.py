@@ -21,7 +21,7 @@ from headwise.core.model.vision.base import (
     image_mask,
     required,
 )
-from headwise.core.passes.borrowing import Around, Loan, borrow
+from headwise.core.passes.borrowing import Around, Loan, Rewiring, borrow
 from headwise.core.passes.forward import Pass, RawHooks
 from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.keys_values import KeysValues
@@ -109,12 +109,15 @@ class Engine:
         unfused: bool = False,
         stock_kernels: bool = False,
         around: Mapping[nn.Module, Around] | None = None,
+        before: Mapping[nn.Module, Rewiring] | None = None,
+        ungrouped: bool = False,
     ) -> tuple[Readings, KeysValues | None]:
         """One pass over the columns after `past`, and with `keep`, the keys and values of all.
 
         `seen` gains any picture that it lacks. Blocks below `first_layer` are skipped, for a write
         to supply the stream there. `unfused` allows a second derivative. `stock_kernels` lets
-        gradients reach the weights. `around` rewrites some modules' outputs, before any edit.
+        gradients reach the weights. `around` rewrites some modules' outputs, before any edit, and
+        `before` their inputs. `ungrouped` readies attention for writes that widen k and v.
         """
         if batch.real is not None and batch.width > self.anatomy.steady_context:
             raise HeadwiseError(
@@ -127,6 +130,10 @@ class Engine:
         def work(loan: Loan) -> None:
             for module, rewire in (around or {}).items():
                 loan.around(module, rewire)
+            for module, change in (before or {}).items():
+                loan.before(module, change)
+            if ungrouped:
+                loan.ungroup()
             if not stock_kernels:
                 loan.use_faster_kernels()
             one.run(loan, self.vision.pass_inputs(batch, start) if self.vision else {})

@@ -206,7 +206,9 @@ class Pass:
             return None
         request.update(q_offset=self.columns.start, kv_length=width, allow_is_causal_skip=False)
         if real is None:
-            request.update(batch_size=1, attention_mask=None)
+            # A picture's tokens may see each other both ways, and lie elsewhere in each prompt.
+            apart = any(prompt.pictures for prompt in self.batch.prompts)
+            request.update(batch_size=len(self.batch.prompts) if apart else 1, attention_mask=None)
         return sdpa_mask(**request)
 
     def attend(self, module: nn.Module, *tensors: Any, **options: Any) -> Outputs:

@@ -30,6 +30,21 @@ def differs(anatomy: Anatomy, a: Tensor, b: Tensor, *, scale: float = 0.0) -> bo
     return not float((a - b.to(a)).abs().max()) <= limit
 
 
+def in_common(old: Prompt, new: Prompt) -> int:
+    """How many columns, from the first, are computed alike for two prompts."""
+    if len(old) != len(new) or old.spans != new.spans:  # edits are placed by these
+        return 0
+    changed = set(old.offsets) ^ set(new.offsets)
+    repainted = [i for i, p in enumerate(new.pictures) if (p,) != old.pictures[i : i + 1]]
+    return min(
+        [
+            int((old.ids == new.ids).cumprod(0).sum()),
+            *(min(new.positions(offset.span)) for offset in changed),
+            *(new.picture_positions(index)[0] for index in repainted),
+        ]
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class PrefixCache:
     """A value. What of it holds for another prompt follows from the ids, offsets and edits."""
@@ -57,25 +72,15 @@ class PrefixCache:
 
     def held(self, engine: Engine, prompt: Prompt) -> int:
         """How many of its columns serve `prompt`."""
-        return self._in_common(prompt) if engine.usable(self.keys_values, len(prompt)) else 0
-
-    def _in_common(self, prompt: Prompt) -> int:
-        old = self.prompt
-        if len(old) != len(prompt) or old.spans != prompt.spans:  # edits are placed by these
-            return 0
-        changed = set(old.offsets) ^ set(prompt.offsets)
-        repainted = [i for i, p in enumerate(prompt.pictures) if (p,) != old.pictures[i : i + 1]]
-        return min(
-            [
-                int((old.ids == prompt.ids).cumprod(0).sum()),
-                *(min(prompt.positions(offset.span)) for offset in changed),
-                *(prompt.picture_positions(index)[0] for index in repainted),
-            ]
-        )
+        return in_common(self.prompt, prompt) if engine.usable(self.keys_values, len(prompt)) else 0
 
     def contradicts(self, earlier: "PrefixCache", anatomy: Anatomy) -> bool:
         """Whether `earlier` was stale, by the last layer of the columns that both have."""
-        now, then, width = self.keys_values, earlier.keys_values, earlier._in_common(self.prompt)
+        now, then, width = (
+            self.keys_values,
+            earlier.keys_values,
+            in_common(earlier.prompt, self.prompt),
+        )
         if not (now and then and width and now.conditions == then.conditions):
             return False
         pairs = zip(now.layers[-1][0], then.layers[-1][0], strict=True)

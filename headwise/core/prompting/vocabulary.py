@@ -41,6 +41,12 @@ class Vocabulary:
         # The user may add one at any time.
         return self._special(len(self.tokenizer.added_tokens_decoder))
 
+    @property
+    def opening(self) -> int:
+        """A token to put first in a test sequence, for idle heads to rest on."""
+        ids = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, 0
+        return int(next(id_ for id_ in ids if id_ is not None))
+
     @cached_property
     def _pieces(self) -> dict[str, int]:
         return dict(self.tokenizer.get_vocab())

@@ -62,7 +62,8 @@ def _require_small(path: Path, size: int) -> None:
 
 def _no_header(path: Path, start: object) -> HeadwiseError:
     return HeadwiseError(
-        f"{path} has no header line with a column named question. It starts with {start!r:.60}."
+        f"{path} has no header line with a column named question, or for pairs, with clean and "
+        f"corrupt. It starts with {start!r:.60}."
     )
 
 
