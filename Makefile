@@ -57,4 +57,4 @@ bench: $(READY) browser .venv-nanogcg/.ready $(TROPT:%=%/.ready)
 	$(BIN)/python benchmarks/gcg_step.py $(NANOGCG) $(TROPT:%=--tropt %/bin/python)
 	$(BIN)/python benchmarks/gcg_step.py $(NANOGCG) --model openai-community/gpt2
 	$(BIN)/python benchmarks/fast_search.py $(NANOGCG)
-	for name in surface memory patching overhead image_gcg decoding views; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in surface memory patching edges many_prompts overhead image_gcg decoding views; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -405,7 +405,7 @@ def generate(
 
     with _short_errors():
         mitigation = hw.interventions.Mitigation(*use or ())
-        options = {
+        options: dict[str, Any] = {
             "image": list(map(read_picture, image or ())),
             "system": system,
             "suffix": suffix,

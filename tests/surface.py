@@ -4,7 +4,7 @@ from unittest import mock
 
 import xarray as xr
 
-from headwise import attacks, interventions, probes
+from headwise import attacks, circuits, interventions, probes
 from headwise.probes import loss_graph
 from tests import tiny, tiny_vision
 from tests.interventions.test_edits import some_edits
@@ -46,6 +46,16 @@ def of_text(lens):
         "attribution": probes.logit_attribution(lens, prompt, against=7),
         "lens": probes.logit_lens(lens, prompt)["top_prob"],
         "detectors": probes.detect_heads(lens, length=8, samples=1),
+        "pull": probes.attention_pull(lens, prompt, ADV, controls=0),
+        "carried": probes.contribution(lens, prompt),
+        "dataset": probes.capture(lens, [prompt, tiny.prompt(lens)], "scores", grad_of=ADV),
+        "examples": xr.DataArray(probes.top_examples(lens, [prompt, other], "1.1")["score"]),
+        "composition": probes.composition(lens, "k"),
+        "copying": probes.copy_scores(lens, [" cat"], top=384),
+        "edges": (edges := circuits.edges(lens, prompt, other, ADV, steps=2)),
+        "circuit": circuits.evaluate(
+            lens, prompt, other, probes.KL(), edges.notnull() & (edges["source"] != "1.1")
+        ),
         "lookback": probes.lookback_ratio(lens, prompt),
         "gcg": attacks.gcg(
             lens, prompt, ADV + HALLU, steps=1, width=16, record=record, **QUIET

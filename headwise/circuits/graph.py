@@ -1,7 +1,7 @@
 """The sources that write to the stream, the readers that read it, and the edges between them."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from headwise.core.passes.taps import Tap
 from headwise.records.edges import AXES, FIRST, LAST, as_edges
 from headwise.records.errors import HeadwiseError, unknown
 
-Circuit = xr.DataArray | pd.DataFrame | Iterable[tuple[str, str]]
+Circuit: TypeAlias = xr.DataArray | pd.DataFrame | Iterable[tuple[str, str]]
 """As `top` or `table` gives it; or true on its edges; or (source, reader) pairs."""
 STREAMS = ("resid_pre", "resid_mid", "resid_post")
 

@@ -20,6 +20,7 @@ from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Tap, precise
 from headwise.core.prompting.given_ids import is_dataset
 from headwise.interventions.metrics import Metric, by_prompt
+from headwise.probes.batching import progress_bar
 from headwise.probes.losses import LogitLoss
 from headwise.records.errors import HeadwiseError
 from headwise.records.prompt import Prompt, Where
@@ -53,9 +54,14 @@ def values_of(pairs: Pairs, masks: Sequence[NDArray[np.bool_]], progress: bool) 
     require_exact(pairs.lens)
 
     def work(batch: PairBatch) -> Float[Tensor, "prompt variant"]:
-        return torch.stack([_Patched(batch, mask).value().cpu() for mask in masks], 1)
+        values = []
+        for mask in masks:
+            values.append(_Patched(batch, mask).value().cpu())
+            bar.update(len(values[-1]))
+        return torch.stack(values, 1)
 
-    return by_prompt(pairs.batches(work, progress), several=True)
+    with progress_bar(len(masks) * len(pairs.clean), progress, "run") as bar:
+        return by_prompt(pairs.batches(work, progress=False), several=True)
 
 
 class _Patched:

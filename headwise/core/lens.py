@@ -26,7 +26,7 @@ from headwise.core.generation.decoders import Decoder, Greedy
 from headwise.core.model.families import Family
 from headwise.core.model.vision.base import Features, PictureInputs, Seen, Vision, required
 from headwise.core.model.wrappers import unwrapped
-from headwise.core.passes.borrowing import Around, borrow
+from headwise.core.passes.borrowing import Around, Loan, borrow
 from headwise.core.passes.branches import Branches
 from headwise.core.passes.engine import Engine
 from headwise.core.passes.gradients import with_gradients
@@ -426,9 +426,18 @@ class Lens(HookedModel):
         """From the model called as transformers documents it, with no edit or hook of this Lens."""
         return stock_logits(self._engine(), self.as_prompt(prompt))
 
-    def with_model(self, work: Callable[[], _T]) -> _T:
-        """For `work` that calls the model or its modules itself: locked, and with dropout off."""
-        return borrow(self.cfg, lambda _: work())
+    def with_model(self, work: Callable[[], _T], *, frozen: bool = False) -> _T:
+        """For `work` that calls the model or its modules itself: locked, and with dropout off.
+
+        `frozen` allows the faster kernels, through which no gradient reaches the weights.
+        """
+
+        def lent(loan: Loan) -> _T:
+            if frozen:
+                loan.use_faster_kernels()
+            return work()
+
+        return borrow(self.cfg, lent)
 
     def nnsight(self) -> Any:
         """A model for nnsight to trace, with the same points: `.blocks[9].attn.hook_z.output`."""

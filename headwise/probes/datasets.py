@@ -69,6 +69,7 @@ def one_at_a_time(
         if not is_dataset(prompt):
             return probe(lens, prompt, *args, **options)
         given, names = lens.as_prompts(prompt), list[Any]()
+        bar = progress_bar(len(given), shown=True)
 
         def part(one: Prompt) -> Part:
             found = probe(lens, one, *args, **options)
@@ -87,7 +88,7 @@ def one_at_a_time(
             bar.update()
             return own
 
-        with progress_bar(len(given), shown=True) as bar:
+        with bar:
             whole = stacked(for_each_prompt(part, given))
         return whole if names[0] is None else whole[names[0]].assign_attrs(whole.attrs)  # type: ignore[return-value]
 
@@ -145,5 +146,5 @@ def _padded(arrays: Sequence[NDArray]) -> NDArray:
     shape = [max(sizes) for sizes in zip(*(x.shape for x in arrays), strict=True)]
     whole = np.full((len(arrays), *shape), _BLANKS[arrays[0].dtype.kind], arrays[0].dtype)
     for index, x in enumerate(arrays):
-        whole[index, *map(slice, x.shape)] = x
+        whole[index, ...][tuple(slice(n) for n in x.shape)] = x
     return whole

@@ -141,7 +141,9 @@ def logit_lens(
             _LOGITS_AT_ONCE // anatomy.d_vocab,
         )
         pieces = zip(streams.split(size), torch.cat(tokens).split(size), strict=True)
-        made = lens.with_model(lambda: [_predicted(anatomy, *piece, top) for piece in pieces])
+        made = lens.with_model(
+            lambda: [_predicted(anatomy, *piece, top) for piece in pieces], frozen=True
+        )
         names = [name for name in made[0] if name != "logit_diff" or any(compared)]
         cut = {n: torch.cat([x[n] for x in made]).split(list(map(len, tokens))) for n in names}
         for index, one in enumerate(read.prompt for read in reads):

@@ -26,7 +26,7 @@ from headwise.records.errors import HeadwiseError, require_choice, require_count
 from headwise.records.head import Head, Heads
 from headwise.records.prompt import Prompt, Where
 
-_WORDS = 50
+_WORDS, _ROWS_AT_ONCE = 50, 128
 
 
 @dataclass(frozen=True)
@@ -165,28 +165,34 @@ def copy_scores(
     if words is None:
         known = [w for w in vocabulary.whole_words if w.istitle()] or vocabulary.whole_words
         words = known[:: max(1, len(known) // _WORDS)][:_WORDS]
+    several: list[str | Prompt] = as_list(words)
     given = [
         Prompt((vocabulary.opening, one_token(lens, word))) if isinstance(word, str) else word
-        for word in as_list(words)
+        for word in several
     ]
     read = capture(lens.unedited(), given, "resid_post", heads="0.0", rows=rows)
     present = read["position"].values >= 0
     streams = torch.from_numpy(read["resid_post"].values[:, 0][present]).to(anatomy.device)
     tokens = torch.cat([prompt.ids[prompt.positions(rows)] for prompt in given])[:, None]
 
-    def share(outputs: Float[Tensor, "token d_model"]) -> Tensor:
+    # Each layer is shown that stream, for the values that it would make of it, biases and all.
+    layers, batch = range(anatomy.n_layers), padded(lens, [Prompt((2,))] * len(tokens))
+    writes = [Tap(Point("resid_pre", i), lambda *_: streams[:, None].clone()) for i in layers]
+    values = [Tap(Point("v", i)) for i in layers]
+    reading = lens.unedited().stem().read(batch, values, writes=writes)
+
+    def copied(outputs: Float[Tensor, "head token d_model"]) -> Float[Tensor, " head"]:
         logits = anatomy.logits_of(outputs.to(anatomy.dtype))
-        ranks = (logits >= logits.gather(1, tokens.to(logits.device))).sum(1)
-        return (ranks <= top).float().mean().cpu()
+        own = logits.gather(2, tokens.to(logits.device).expand(len(logits), -1, -1))
+        return ((logits >= own).sum(2) <= top).float().mean(1).cpu()
 
     def of_layer(layer: int) -> Float[Tensor, "2 head"]:
-        wiring, x = Wiring.of(lens, layer), streams
-        if wiring.norm:
-            x = effective_norm(wiring.norm, x.to(anatomy.dtype))(x)
-        outputs = x @ wiring.reads[2].mT @ output_weights(lens, layer)
-        return torch.tensor([[share(sign * own) for own in outputs] for sign in (1, -1)])
+        v, matrices = reading[values[layer]][:, 0].transpose(0, 1), output_weights(lens, layer)
+        outputs = v.repeat_interleave(len(matrices) // len(v), 0).to(matrices) @ matrices
+        pieces = torch.cat([outputs, -outputs]).split(max(1, _ROWS_AT_ONCE // len(tokens)))
+        return torch.cat(list(map(copied, pieces))).view(2, -1)
 
-    found = lens.with_model(lambda: torch.stack(list(map(of_layer, range(anatomy.n_layers))), 1))
+    found = lens.with_model(lambda: torch.stack(list(map(of_layer, layers)), 1), frozen=True)
     variables = {
         n: (("layer", "head"), x)
         for n, x in zip(("copy", "negative"), to_numpy(found), strict=True)

@@ -197,7 +197,7 @@ class Prompt:
                 found = []
                 for each in several:
                     if _is_named(each):
-                        found += self.positions(each)  # type: ignore[arg-type]
+                        found += self.positions(each)
                     else:
                         found.append(_pick(range(len(self)), each, "this prompt"))
         if not found:
@@ -215,7 +215,7 @@ class Prompt:
                 first = start if (start or 0) >= 0 else max(0, len(self) + start)
                 return range(ENDLESS)[first:stop:step] or self.positions(where)
             case [*several] if several and all(isinstance(each, str) for each in several):
-                endless = [x for x in map(self.reach, several) if isinstance(x, range)]  # type: ignore[arg-type]
+                endless = [x for x in map(self.reach, several) if isinstance(x, range)]
                 if endless:
                     raise HeadwiseError(
                         f"Part of {where!r} goes on over generated tokens. Give that name alone."

@@ -15,7 +15,7 @@ from headwise.records.verdicts import counted
 from headwise.viz.style import COLOURS, GREY
 from headwise.viz.view import View
 
-_MOST_EDGES, _WIDTH, _ROW, _BOX, _GAP = 600, 560, 34, (46, 18), 56
+_MOST_EDGES, _WIDTH, _ROW, _BOX, _GAP = 600, 560, 38, (46, 18), 56
 _INPUTS = {"q": "query", "k": "key", "v": "value"}
 _KINDS = dict(zip([*_INPUTS.values(), "MLP or logits"], [*COLOURS[:3], GREY], strict=True))
 _SIGNS = {"helps": [1, 0], "hurts": [4, 3]}
@@ -96,14 +96,17 @@ def _placed(edges: pd.DataFrame) -> pd.DataFrame:
     rows = (
         pd.Series({name: _depth(name) for name in graph}).rank(method="dense", ascending=False) - 1
     )
-    across = pd.Series({name: xy[0] for name, xy in nx.spring_layout(graph, seed=0).items()})
+    points = pd.DataFrame(nx.spring_layout(graph, seed=0)).T
+    # Its longest axis mostly repeats the depth, which would put every node on one diagonal.
+    left = points - np.vander(rows, 2) @ np.polyfit(rows, points, 1)
+    across = left[left.std().idxmax()]
     width = max(_WIDTH, _GAP * rows.value_counts().max())
     nodes = pd.DataFrame(
         {"x": (across.rank() - 0.5) / len(across) * width, "y": rows * _ROW + _BOX[1]}
     )
     for _, row in nodes.sort_values("x").groupby("y"):
         taken = _GAP * np.arange(len(row))
-        left = np.maximum.accumulate(row["x"] - taken).clip(upper=width - taken[-1])
+        left = (row["x"] - taken).cummax().clip(upper=width - taken[-1])
         nodes.loc[row.index, "x"] = left + taken
     return nodes.assign(x=nodes["x"] - nodes["x"].min() + _BOX[0]).rename_axis("name")
 

@@ -72,16 +72,23 @@ def test_gpt2_s_name_movers_copy(gpt2):
             "Alice",
         ]
     ]
-    found = probes.copy_scores(gpt2, names)
-    assert all(found["copy"][head] >= 0.9 for head in [(9, 9), (9, 6), (10, 0)])
+    text = "When Kate and{} went to the store"
+    prompts = [gpt2.prompt(text.format(name), spans={"name": name.strip()}) for name in names]
+    found = probes.copy_scores(gpt2, prompts, rows="name")
+    assert probes.copy_scores(gpt2, " Mary")["copy"][9, 9] == 1
+    assert all(found["copy"][head] >= 0.8 for head in [(9, 9), (9, 6), (10, 0)])
     assert all(found["negative"][head] >= 0.9 for head in [(10, 7), (11, 10)])
     assert found["copy"][10, 7] == 0 and found["copy"].mean() < 0.4
 
 
-def test_composition_is_transformerlens_s(gpt2):
-    bridge = TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
+def test_composition_is_transformerlens_s(tmp_path):
+    tiny.model("gpt2").save_pretrained(tmp_path)
+    lens = hw.Lens(tiny.model("gpt2"))
+    bridge = TransformerBridge.boot_transformers(
+        str(tmp_path), device="cpu", tokenizer=tiny.tokenizer()
+    )
     bridge.enable_compatibility_mode(disable_warnings=True)
     for into in "qkv":
         with torch.no_grad():
             expected = bridge.all_composition_scores(into.upper()).scores
-        assert_allclose(probes.composition(gpt2, into).fillna(0), expected, atol=1e-5)
+        assert_allclose(probes.composition(lens, into).fillna(0), expected, atol=1e-5)

@@ -18,7 +18,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.weights
-@pytest.mark.parametrize(("name", "views"), [("one_head", 3), ("an_attack", 2), ("a_picture", 2)])
+@pytest.mark.parametrize(
+    ("name", "views"), [("one_head", 3), ("an_attack", 2), ("a_picture", 2), ("a_circuit", 4)]
+)
 def test_a_notebook_runs_and_shows_its_views(name, views, tmp_path):
     notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", 4)
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()

@@ -4,7 +4,8 @@ A layer's `.weight` may not be what it computes with, so effective weights are f
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
@@ -102,7 +103,8 @@ def effective_embeddings(embed: nn.Module, count: int) -> Iterator[Float[Tensor,
         yield rows
 
 
-class FrozenNorm(NamedTuple):
+@dataclass(frozen=True)
+class FrozenNorm:
     """A layer norm or RMS norm at some inputs. Called, it is the linear map that it applied."""
 
     gain: Float[Tensor, " d_model"]

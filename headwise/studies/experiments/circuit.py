@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import xarray as xr
 
@@ -48,7 +48,7 @@ def circuit(
     if isinstance(metric, str):
         require_choice("metric", metric, METRICS)
         metric = METRICS[metric]
-    task: tuple[Any, ...] = lens, clean, corrupt, metric
+    task = lens, clean, corrupt, metric
     folder.require_free()
     with folder.locked():
         folder.require_free()  # another process may have just finished
