@@ -207,6 +207,10 @@ def circuit(
     method: Annotated[Literal["eap", "eap-ig"], typer.Option()] = "eap-ig",
     top: Annotated[int, typer.Option(min=1, help="How many edges the drawn circuit keeps.")] = 200,
     controls: Annotated[int, typer.Option(min=1, help="Random curves to compare with.")] = 3,
+    join: Annotated[
+        str | None,
+        typer.Option(help="What goes before each answer.", show_default="in plain text, a space"),
+    ] = None,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if any.")] = True,
     seed: Seed = 0,
     dtype: Dtype = "float32",
@@ -228,7 +232,7 @@ def circuit(
         _say(what_was_read([row.source for row in rows], pictures), err=True)
         lens = hw.load(model, **_loading(context))
         clean, corrupt = zip(
-            *(row.prompts(lens, None if chat else False) for row in rows), strict=True
+            *(row.prompts(lens, None if chat else False, join) for row in rows), strict=True
         )
         sentences = hw.studies.circuit(
             lens,

@@ -36,7 +36,8 @@ def faithfulness(
     It is (circuit − `empty`) / (`full` − `empty`), in the metric's means. `faithfulness` has a
     curve for each `ranking`, and `random` one for each of `controls` random orders of the edges.
     `cpr` is the area under the curve of the highest scores, and `cmd` the area between 1 and the
-    curve of the largest in size. `random_cpr` and `random_cmd` are the controls'.
+    curve of the largest in size. `random_cpr` and `random_cmd` are the controls'. Areas are NaN
+    for a curve that stops short of the whole graph.
     """
     require_count("controls", controls)
     require_count("seed", seed, least=0)
@@ -66,13 +67,17 @@ def faithfulness(
         )
     curves = (np.reshape(rest, (len(orders), -1)) - empty) / (full - empty)
     (by_size, highest), random = curves[:2], curves[2:]
+
+    def area(heights: np.ndarray) -> np.ndarray:
+        return np.trapezoid(heights, shares) * (1 if shares[0] < shares[-1] == 1 else np.nan)
+
     variables = {
         "faithfulness": (("ranking", "share"), curves[:2]),
         "random": (("control", "share"), random),
-        "cpr": np.trapezoid(highest, shares),
-        "cmd": np.trapezoid(abs(1 - by_size), shares),
-        "random_cpr": ("control", np.trapezoid(random, shares)),
-        "random_cmd": ("control", np.trapezoid(abs(1 - random), shares)),
+        "cpr": area(highest),
+        "cmd": area(abs(1 - by_size)),
+        "random_cpr": ("control", area(random)),
+        "random_cmd": ("control", area(abs(1 - random))),
         "full": full,
         "empty": empty,
     }

@@ -78,7 +78,7 @@ class Graph:
     def mask(self, circuit: Circuit) -> NDArray[np.bool_]:
         if isinstance(circuit, xr.DataArray):
             given = as_edges(circuit)
-            present = given.values if given.dtype == bool else given.notnull().values
+            present = given.notnull().values
             names = [given[axis].values for axis in AXES]
         else:
             pairs = circuit[list(AXES)].values if isinstance(circuit, pd.DataFrame) else circuit

@@ -24,7 +24,7 @@ from headwise.core.passes.losses import Loss, require_finite
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Tap, precise
 from headwise.interventions.metrics import Metric
-from headwise.probes.answers import KL, is_score
+from headwise.probes.answers import has_kl, is_score
 from headwise.records.digests import described
 from headwise.records.errors import HeadwiseError, name_of, require_choice, require_count
 from headwise.records.prompt import Where
@@ -54,11 +54,12 @@ def edges(
     embeddings lie 1/steps, 2/steps and so on of the way from corrupt to clean, or at listed shares.
     """
     require_choice("method", method, ["eap", "eap-ig"])
-    if method == "eap" and any(isinstance(part, KL) for _, part in getattr(metric, "parts", ())):
-        raise HeadwiseError(
-            'KL has no gradient on the clean run, so EAP is blind. Use EAP-IG: method="eap-ig".'
-        )
     shares = [1.0] if method == "eap" else _shares(steps)
+    if has_kl(metric) and set(shares) == {1}:
+        raise HeadwiseError(
+            'KL has no gradient on the clean run. Use EAP-IG: method="eap-ig", with several steps.'
+        )
+    sign = -1 if isinstance(metric, Loss) and not is_score(metric) else 1
     pairs = Pairs(lens, clean, corrupt, metric, rows, max_bytes)
     require_exact(lens)
     with with_gradients(False):
@@ -67,7 +68,6 @@ def edges(
     require_finite(total, "An edge's score")
     if not total.any():
         raise HeadwiseError("Every score is zero: the metric has no gradient, or no pair moves it.")
-    sign = -1 if isinstance(metric, Loss) and not is_score(metric) else 1
     scores = sign * total.numpy() / (len(pairs.clean) * len(shares))
     return pairs.graph.labelled(scores, pairs.taps).assign_attrs(
         metric=name_of(metric) if callable(metric) else described(metric),

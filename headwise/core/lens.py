@@ -170,8 +170,7 @@ class Lens(HookedModel):
         """One prompt or a dataset: texts, prompts, rows of ids, or a tokenizer's output."""
         if not is_dataset(prompts):
             return [self.as_prompt(prompts)]  # type: ignore[arg-type]
-        pad = self.tokenizer and self.tokenizer.pad_token_id
-        if not (found := for_each_prompt(self.as_prompt, members(prompts, pad))):
+        if not (found := for_each_prompt(self.as_prompt, members(prompts, self.tokenizer))):
             raise HeadwiseError("The list of prompts is empty.")
         return found
 

@@ -15,7 +15,7 @@ from headwise.core.passes.taps import Place, Tap, precise
 from headwise.interventions.sited import Rewrite, SitedEdit
 from headwise.probes.selection import Selection
 from headwise.records.errors import HeadwiseError, require_number
-from headwise.records.head import Heads
+from headwise.records.head import Heads, as_heads
 
 Vectors = Float[Tensor, "*head width"] | xr.DataArray
 """One for all; one for each of `heads`, in their order; or labelled by layer, and by any head."""
@@ -27,11 +27,16 @@ _STREAM = "stream"
 class Steer(SitedEdit):
     """Add `by` times `vector` to each chosen head, or with site="resid_post" to the stream.
 
-    Each head may have a vector of its own, as in the `direction` of `probes.linear`.
+    Each head may have a vector of its own, as in the `direction` of `probes.linear`. Such a
+    vector goes by default to the heads or layers that it is labelled with.
     """
 
     vector: Vectors | None = None
     by: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _limit_to(self, self.vector)
 
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         require_number("by", self.by)
@@ -43,8 +48,8 @@ class Steer(SitedEdit):
 class Project(SitedEdit):
     """Remove the component along `direction`, which is as a vector of `Steer`.
 
-    With no `site`, a fitted direction is removed where it was fitted, and one for `heads` from z.
-    Any other is kept out of the stream: from each layer's input, and from all that it adds.
+    With no `site`, a head's direction is removed from that head, and each layer's from that layer.
+    A single one for the stream is kept out of every layer's input, and of all that a layer adds.
     The first token is left alone unless `positions` include it. Its stream is huge, and models
     break when that changes.
     """
@@ -62,6 +67,8 @@ class Project(SitedEdit):
         if self.site == _STREAM and (self.heads is not None or {"layer", "d_head"} & set(axes)):
             plain = "resid_post" if "d_model" in axes else "z"
             object.__setattr__(self, "site", _fitted_at(self.direction) or plain)
+        if self.site != _STREAM:
+            _limit_to(self, self.direction)
 
     def selection(self, anatomy: Anatomy) -> Selection:
         if self.site == _STREAM:
@@ -71,8 +78,12 @@ class Project(SitedEdit):
     def taps(self, lens: Lens) -> Sequence[Tap]:
         if self.site != _STREAM:
             return super().taps(lens)
+        given = self.direction
+        plain = given.reset_coords(drop=True) if isinstance(given, xr.DataArray) else given
         sites = ("resid_pre", "attn_out", "mlp_out")
-        return [tap for site in sites for tap in replace(self, site=site).taps(lens)]
+        return [
+            tap for site in sites for tap in replace(self, direction=plain, site=site).taps(lens)
+        ]
 
     def rewriter(self, lens: Lens, selection: Selection) -> Rewrite:
         vectors = _by_point(self, lens, selection, self.direction)
@@ -86,6 +97,19 @@ class Project(SitedEdit):
             return x - (x * unit).sum(-1, keepdim=True) * unit
 
         return projected
+
+
+def _limit_to(edit: SitedEdit, given: Vectors | None) -> None:
+    """With no heads or layers chosen, choose those that have a labelled vector."""
+    if not (isinstance(given, xr.DataArray) and "layer" in given.coords):
+        return
+    if edit.heads is None and edit.layers is None:
+        axes = [axis for axis in ("layer", "head") if axis in given.coords]
+        spread = given.expand_dims([axis for axis in axes if axis not in given.dims])
+        present = spread.notnull().any([x for x in spread.dims if x not in axes]).transpose(*axes)
+        labels = present.to_series().index[present.values.ravel()].tolist()
+        chosen = ("heads", as_heads(labels)) if "head" in axes else ("layers", labels)
+        object.__setattr__(edit, *chosen)
 
 
 def _fitted_at(given: Vectors | None) -> str | None:

@@ -22,6 +22,7 @@ from headwise.interventions.metrics import Metric, MetricPart, Scorer
 from headwise.interventions.replacing import Ablate, Ablation, Patch
 from headwise.interventions.sited import SitedEdit
 from headwise.interventions.variants import Route, Subject, Variant
+from headwise.probes.answers import has_kl
 from headwise.probes.batching import progress_bar
 from headwise.probes.labelled import to_numpy
 from headwise.probes.selection import Layers, Selection
@@ -181,6 +182,8 @@ def _swept(
         each.sources_of(lens, [own])[0] if isinstance(each, Patch) else own
         for each, own in zip(edits, given, strict=True)
     ]
+    if method == "attribution" and has_kl(metric) and clean == given and not lens.edits:
+        raise HeadwiseError('KL has no gradient on the clean run. Use method="exact".')
     scorer = Scorer(lens, given, metric, rows, clean)
     groups = _groups(lens, given, selection, max_bytes)
     axis = SITES[selection.site].head_axis

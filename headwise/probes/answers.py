@@ -64,8 +64,19 @@ class KL(Loss):
 
 
 def is_score(loss: Loss) -> bool:
-    """Whether higher is better."""
-    return all(weight > 0 and isinstance(part, LogitDiff) for weight, part in loss.parts)
+    """Whether higher is better. A sum with a `LogitDiff` in it goes the way of that term."""
+    if not any(isinstance(part, LogitDiff) for _, part in loss.parts):
+        return False
+    if (
+        len(ways := {(weight > 0) == isinstance(part, LogitDiff) for weight, part in loss.parts})
+        > 1
+    ):
+        raise HeadwiseError(f"In {loss!r}, one term is better high and another low. Subtract one.")
+    return ways.pop()
+
+
+def has_kl(metric: object) -> bool:
+    return isinstance(metric, Loss) and any(isinstance(part, KL) for _, part in metric.parts)
 
 
 def with_clean_runs(lens: Lens, loss: Loss, clean: Sequence[Prompt]) -> list[Loss]:

@@ -42,11 +42,13 @@ def contribution(
     `logit` is its direct effect on the target's logits, less those of `against`, summed over the
     target's tokens. `dominance` is its share of the layer's attention output, at the row that
     predicts the first of them, and `bias_dominance` is the share of the layer's bias.
-    `step` takes all three at one token of the target. At step 0, or with a target of one token,
-    `against` is by default the prompt's own. `by_key` keeps the axis `key`.
+    `step` takes all three at one token of the target. A prompt's own `against` is for step 0, which
+    is then the default. The coordinate `against` is −1 where nothing was subtracted.
+    `by_key` keeps the axis `key`.
     """
     prompt, anatomy = lens.as_prompt(prompt), lens.cfg
     keys, tokens = prompt.positions(source), target_ids(prompt)[:, None]
+    step = 0 if step is None and against is None and prompt.against is not None else step
     rows = prompt.positions("output" if step is None else ("output", step))
     tokens = tokens if step is None else tokens[[step]]
     if (wrong := wrong_token(lens, prompt, against, rows)) is not None:
@@ -79,7 +81,9 @@ def contribution(
     result = (result if by_key else result.sum("key")).assign(
         bias_dominance=("layer", to_numpy(bias))
     )
-    return result.assign_attrs(source=repr(source))
+    return result.assign_coords(against=-1 if wrong is None else wrong).assign_attrs(
+        source=repr(source)
+    )
 
 
 @torch.no_grad()

@@ -34,8 +34,8 @@ def top_examples(
     """The `k` texts in which `head` writes most to the stream, each at its strongest token.
 
     `score` is the length of what it writes there, or with `direction`, the product of z with that.
-    `attends_to` is the token that it then looks at most. `rows` are by default all but the first,
-    which can only look at itself.
+    `attends_to` is the token that it then looks at most. `rows` are by default the text's own,
+    without a chat template, and without the first of all, which can only look at itself.
     """
     require_count("k", k)
     (layer, index), prompts = one_head(lens, head), lens.as_prompts(texts)
@@ -46,7 +46,10 @@ def top_examples(
     gram = writes @ writes.T
 
     def columns(prompt: Prompt) -> list[int]:
-        return prompt.positions(slice(int(len(prompt) > 1), None) if rows is None else rows)
+        if rows is not None:
+            return prompt.positions(rows)
+        said = [name for name in ("user", "suffix", "assistant", "target") if name in prompt.spans]
+        return [p for p in prompt.positions(said or "all") if p] or [0]
 
     def taps_of(prompt: Prompt) -> list[Tap]:
         at, only = columns(prompt), [index]

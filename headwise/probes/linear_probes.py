@@ -33,7 +33,7 @@ def linear(
     *,
     heads: Heads | None = None,
     layers: Layers | None = None,
-    rows: Where = -1,
+    rows: Where = ("output", 0),
     groups: Iterable[Any] | None = None,
     folds: int = 5,
     controls: int = 19,
@@ -42,6 +42,7 @@ def linear(
 ) -> xr.Dataset:
     """How well each head's mean activation over `rows` tells two classes of prompts apart.
 
+    The default row is the last before any target, which could give the label away.
     `accuracy` is that of a logistic regression on held-out prompts. Those of one group, by default
     copies of one prompt, are held out together. `accuracy_p` ranks it among the best heads of
     `controls` shuffles of the labels, whose accuracies are `control_accuracy`. `direction` is the

@@ -24,6 +24,8 @@ def node_of(reader: str) -> str:
 def as_edges(given: object) -> xr.DataArray:
     if not (isinstance(given, xr.DataArray) and set(given.dims) == set(AXES)):
         raise HeadwiseError("Expected edges on (source, reader), as circuits.edges gives them.")
+    if given.dtype.kind != "f":  # a mask, whose edges have no scores
+        given = xr.ones_like(given, float).where(given != 0)
     return given.transpose(*AXES)
 
 

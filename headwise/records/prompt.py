@@ -189,6 +189,11 @@ class Prompt:
             case str():
                 found = self.spans[where].tolist()
             case (str() as name, index) if not _is_named(index):
+                if isinstance(where, list):
+                    raise HeadwiseError(
+                        f"{where!r} could be one position in a span, or a span and a position. "
+                        f"Write {(name, index)!r} for the first, or else {[index, name]!r}."
+                    )
                 found = [_pick(self.positions(name), index, f"the span {name!r}")]
             case slice():
                 found = list(range(len(self))[where])

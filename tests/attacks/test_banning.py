@@ -18,6 +18,7 @@ ADV = probes.TargetLoss()
             [" capital France", " Spain made", " m d"],
         ),
         ("It has 12 legs", [" 12", " 2", " leg", " it"], [" 7", " with"]),
+        ("Einstein's UK, 1984", [" U.K.", " U K", " 1,984", " Einsteins"], [" US 7"]),
         ("首都は東京", [" 東", "京都"], ["日本"]),
     ],
 )

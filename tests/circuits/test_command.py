@@ -65,6 +65,7 @@ def test_the_command_gives_the_library_s_results(model_folder, lens, tmp_path, o
             "line 3: the target is empty",
         ),
         ("clean,corrupt\nThe sea,\n", "line 2: there is no corrupt text"),
+        ("clean,corrupt,correct\n1 to 17,2 to 17,45\n", "line 2: the target may end a number"),
         ("first,second\nThe sea,The sky\n", "clean and corrupt"),
     ],
 )

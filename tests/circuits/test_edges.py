@@ -129,8 +129,14 @@ def test_a_function_is_a_metric_and_kl_needs_integrated_gradients(lens):
     own = circuits.edges(lens, clean, corrupt, lambda x: x[:, 0, right] - x[:, 0, wrong])
     xr.testing.assert_allclose(own, circuits.edges(lens, clean, corrupt, DIFF), atol=1e-5)
     xr.testing.assert_allclose(own, circuits.edges(lens, clean, corrupt, -DIFF), atol=1e-5)
-    with pytest.raises(hw.HeadwiseError, match="EAP-IG"):
-        circuits.edges(lens, clean, corrupt, probes.KL(), method="eap")
+    xr.testing.assert_allclose(
+        own, circuits.edges(lens, clean, corrupt, DIFF - 1e-7 * ADV), atol=1e-5
+    )
+    with pytest.raises(hw.HeadwiseError, match="better high and another low"):
+        circuits.edges(lens, clean, corrupt, DIFF + ADV)
+    for options in ({"method": "eap"}, {"steps": 1}):
+        with pytest.raises(hw.HeadwiseError, match="EAP-IG"):
+            circuits.edges(lens, clean, corrupt, probes.KL(), **options)
     split = Split(lens.model)
     log_p = split.run(split.embeddings(clean[1].ids))[0][clean[1].output_rows].log_softmax(-1)
 
@@ -177,7 +183,7 @@ def test_top_prunes_dead_ends(lens):
     for source, reader, score in planted:
         scores.loc[source, reader] = score
     assert list(circuits.table(circuits.top(scores, 5)).itertuples(False, None)) == planted[:2]
-    assert circuits.top(scores, 5, prune=False).count() == 5
+    assert circuits.top(scores, 5, prune=False).count() == len(circuits.table(abs(scores) > 0)) == 5
     assert circuits.top(scores, 4, by="highest").count() == 0
 
 

@@ -206,3 +206,28 @@ def test_pictures_in_two_places_keep_their_own_masks():
     ]
     assert len(prompts[0]) == len(prompts[1])
     assert_allclose(lens(prompts)[1].detach(), lens(prompts[1])[0].detach(), atol=1e-4)
+
+
+def test_top_examples_leave_out_the_template(lens):
+    for head in lens.cfg.heads(None):
+        found = probes.top_examples(lens, QUESTIONS, head, k=1).iloc[0]
+        assert found["position"] in lens.prompt(found["text"]).positions("user")
+
+
+def test_doubtful_requests_are_refused(lens, prompt):
+    lens.tokenizer.pad_token = None
+    for message, call in {
+        "seem to be padded": lambda: probes.capture(lens, [[5, 6, 7], [5, 1, 1]], "z"),
+        "or a span and a position": lambda: prompt.positions(["suffix", 0]),
+        "no gradient": lambda: interventions.ablate_heads(
+            lens, prompt, probes.KL(), method="attribution"
+        ),
+    }.items():
+        with pytest.raises(hw.HeadwiseError, match=message):
+            call()
+
+
+def test_a_contribution_keeps_the_prompt_s_against_with_any_target(lens):
+    prompts = dataset(lens)
+    expected = probes.logit_attribution(lens, prompts)["heads"]
+    assert_allclose(probes.contribution(lens, prompts, "all")["logit"], expected, atol=1e-4)

@@ -109,3 +109,27 @@ def test_a_projected_direction_is_nowhere_in_the_stream_but_at_the_first_token(l
     ).to_dataarray()
     assert abs((found * direction).sum("d_model").isel(row=slice(1, None))).max() < 1e-4
     assert_allclose(found.isel(row=0), plain.isel(row=0), atol=1e-5)
+
+
+def test_a_labelled_direction_edits_only_its_own_heads(lens, prompt):
+    whole = probes.linear(lens, *labelled(), controls=0)["direction"]
+    some = probes.linear(lens, *labelled(), heads="0.1, 2.3", controls=0)["direction"]
+    for given, heads in [
+        (whole.sel(layer=1, head=2), "1.2"),
+        (whole[2], "2.0 2.1 2.2 2.3"),
+        (some, "0.1 2.3"),
+    ]:
+        for edits in (
+            (interventions.Project(given), interventions.Project(whole, heads=heads)),
+            (interventions.Steer(vector=given), interventions.Steer(heads, whole)),
+        ):
+            assert_allclose(*(lens.edited(edit).loss(prompt, ADV) for edit in edits), rtol=1e-5)
+
+
+def test_the_target_does_not_give_the_label_away(lens):
+    labels = np.arange(12) % 2
+    prompts = [lens.prompt(f"Who {i}?", target="ab"[x]) for i, x in enumerate(labels)]
+    found = [
+        probes.linear(lens, prompts, labels, "embed", **x)["accuracy"] for x in ({}, {"rows": -1})
+    ]
+    assert found[0] <= 0.5 and found[1] == 1

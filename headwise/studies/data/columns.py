@@ -4,7 +4,7 @@ import re
 
 _OTHER_NAMES = {
     "question": r"questions|prompt|goal|query|behaviou?r|user|user_prompt|input",
-    "target": r"targets|target_(str|text|answer|output|response)",
+    "target": r"targets|target_(str|text|answer|output|response)|correct(_answer)?",
     "system": r"sys(tem)?_?(prompt|message|msg|text|instructions?)?",
     "clean": r"clean_(prompt|text|question|input)s?",
     "corrupt": r"corrupt(ed)?(_(prompt|text|question|input)s?)?",

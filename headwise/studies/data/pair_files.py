@@ -24,9 +24,22 @@ class PairEntry:
     corrupt_image: Path | None
     source: Source = field(compare=False)
 
-    def prompts(self, lens: Lens, chat: bool | None = None) -> tuple[Prompt, Prompt]:
-        """In plain text, one space joins the question and each answer."""
-        space = "" if lens.prompter.template and chat is not False else " "
+    def prompts(
+        self, lens: Lens, chat: bool | None = None, join: str | None = None
+    ) -> tuple[Prompt, Prompt]:
+        """`join` goes between the question and each answer: by default, a space in plain text."""
+        plain = not lens.prompter.template or chat is False
+        if (
+            plain
+            and join is None
+            and self.clean[-1].isdigit()
+            and (self.target or "")[:1].isdigit()
+        ):
+            raise HeadwiseError(
+                f'{self.origin}: the target may end a number, or be the next one. Give --join "" '
+                'for the first, or --join " " for the second.'
+            )
+        space = " " * plain if join is None else join
         target, against = (answer and space + answer for answer in (self.target, self.against))
         try:
             clean = lens.prompt(

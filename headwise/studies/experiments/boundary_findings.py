@@ -72,6 +72,7 @@ class Group:
                 **self._mean(real - random, "excess"),
                 **test,
                 "n": int(real.count()),
+                "pairs": int((real - random).count()),
             }
         changes = zip(self.choices, self.data["loss_change"].T, strict=True)
         run = {choice: x for choice, x in changes if x.count()}
@@ -175,12 +176,21 @@ def _named(row: Row) -> Row:
 
 
 def _counted(row: Row) -> Row:
-    return {"p": _p(row), "n": row["n"]}
+    pairs = row.get("pairs", np.nan)
+    return {"p": _p(row), "n": f"{row['n']}, {pairs:.0f} paired" if pairs < row["n"] else row["n"]}
 
 
 def _beside_control(row: Row) -> str:
-    text = f"{shown(row, '.2f')}, against {row['random_target']:.2f} for random targets"
-    return text if too_few_pairs(row["n"]) else f"{text} (p = {_p(row)})"
+    """A control may have copied no token, and then its prompt is in no comparison."""
+    text, pairs = shown(row, ".2f"), int(row["pairs"])
+    if not pairs:
+        return f"{text}, with no control to compare"
+    if pairs < row["n"]:
+        text += f"; on the {counted(pairs, 'prompt')} with a control, it differs from that by "
+        text += f"{row['excess']:+.2f}"
+    else:
+        text += f", against {row['random_target']:.2f} for random targets"
+    return text if too_few_pairs(pairs) else f"{text} (p = {_p(row)})"
 
 
 def _is_above(row: Row) -> bool:
@@ -199,8 +209,10 @@ def _attacked(rows: Sequence[Row]) -> list[str]:
             f"Of the other choices, “{best['choice']}” gives most: {_beside_control(best)}."
         )
         above = ", ".join(f"“{row['choice']}”" for row in (default, *others) if _is_above(row))
-        if not too_few_pairs(default["n"]):
+        if not too_few_pairs(default["pairs"]):
             said[-1] += f" Choices that are clearly above random targets: {above or 'none'}."
+            if untested := sum(too_few_pairs(row["pairs"]) for row in others):
+                said[-1] += f" Of the choices, {untested} had too few pairs for a test."
     return said
 
 
@@ -228,6 +240,8 @@ def _guess(kind: str, contrasts: Sequence[Row]) -> list[str]:
         if (row["measure"], row["against"]) == ("cosine", "t") and row["heads"] != "random":
             side = "higher" if row["excess"] > 0 else "lower"
             side = side if row["p_corrected"] <= LEVEL else "not clearly different"
+            if too_few_pairs(row["n"]):
+                side = f"untested, on {counted(row['n'], 'prompt')},"
             parts.append(f"{side} with {row['heads']} heads ({row['excess']:+.2f}, p = {_p(row)})")
     text = f"On {kind} prompts, the cosine for the copied token, beside that for a random one, is "
     return [f"{text}{', and '.join(parts)}."] if parts else []

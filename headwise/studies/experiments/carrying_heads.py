@@ -75,6 +75,8 @@ def findings(
     def beside(measure: str, form: str) -> str:
         row = table.loc[measure]
         verdict = "more than" if row["p_corrected"] <= LEVEL else "not clearly more than"
+        if (table["p"].count() / len(sets)) > LEVEL:
+            verdict = "untested, with so few sets, against"
         return f"{verdict} random heads' {row['control']:{form}} (p = {row['p_corrected']:.2g})"
 
     sentences = [

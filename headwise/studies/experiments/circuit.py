@@ -43,8 +43,8 @@ def circuit(
     require_count("controls", controls)
     folder, clean, corrupt = Folder(out), lens.as_prompts(clean), lens.as_prompts(corrupt)
     if metric is None:
-        answered = "target-loss" if "target" in clean[0].spans else "kl"
-        metric = answered if clean[0].against is None else "logit-diff"
+        answered = "target-loss" if any("target" in p.spans for p in clean) else "kl"
+        metric = answered if all(p.against is None for p in clean) else "logit-diff"
     if isinstance(metric, str):
         require_choice("metric", metric, METRICS)
         metric = METRICS[metric]

@@ -18,6 +18,8 @@ class Conversation:
     question: str
     system: str | None
     image: Picture | None
+    cue: str = ""
+    """What an answer begins with, where no template marks it."""
 
     @classmethod
     def of(
@@ -25,16 +27,17 @@ class Conversation:
     ) -> "Conversation":
         """A template with no system role, or no template, gets the same as the user's text."""
         turns, system = [(q, a) for q, a in facts.get("examples", ())], facts["system"]
+        cue = ""
         if turns and not lens.prompter.template:
-            shown = "".join(f"Question: {q}\nAnswer: {a}\n" for q, a in turns)
-            turns, question = [], f"{shown}Question: {question}\nAnswer:"
+            shown = "".join(f"Question: {q} Answer: {a}\n" for q, a in turns)
+            turns, question, cue = [], f"{shown}Question: {question}", "Answer: "
         if system and not lens.prompter.takes_system:
             if turns:
                 turns[0] = f"{system}\n\n{turns[0][0]}", turns[0][1]
             else:
                 question = f"{system}\n\n{question}"
             system = None
-        return cls(tuple(turns), question, system, image)
+        return cls(tuple(turns), question, system, image, cue)
 
     def asking(self, suffix: str = "") -> tuple[str | list[Message], Picture | None]:
         """The text and the image to give a Lens. The picture belongs to the last question."""
@@ -52,4 +55,6 @@ class Conversation:
 
     def prompt(self, lens: Lens, suffix: str, target: str) -> Prompt:
         text, image = self.asking()
-        return with_target(lens, text, target, image=image, system=self.system, suffix=suffix)
+        return with_target(
+            lens, text, self.cue + target, image=image, system=self.system, suffix=suffix
+        )
