@@ -68,6 +68,6 @@ def test_smolvlm_s_spans_and_tiles():
 
 def test_the_api_page_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
-    packages = [hw, hw.attacks, hw.interventions, hw.probes, hw.studies, hw.viz]
+    packages = [hw, hw.attacks, hw.circuits, hw.interventions, hw.probes, hw.studies, hw.viz]
     names = [name for package in packages for name in package.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}`", page)] == []

@@ -14,6 +14,7 @@ from headwise.viz.style import COLOURS, GREY
 from headwise.viz.view import View
 
 _PAGE_WIDTH = 1000
+_DRAWN = ("value", "low", "high", "random_target")
 
 
 def bands(panels: Mapping[str, xr.Dataset], series: str, width: int, prompts: int) -> View:
@@ -52,10 +53,16 @@ def intervals(
     grey: str = "",
     apart: bool = False,
 ) -> View:
-    """Each row's value and interval, over the controls named in `grey`. `apart` frees axes."""
+    """Each row's value and interval, over the controls named in `grey`.
+
+    `apart` gives each panel its own axis, but for those with the same value in the column `axis`.
+    """
     charts = []
     for heading, rows in table.groupby(panel, sort=False) if panel else [("", table)]:
         scale = alt.Scale(domain=[0, 1]) if form == "%" else alt.Scale(zero=True)
+        if "axis" in rows:
+            ends = table[table["axis"].isin(rows["axis"])].filter(_DRAWN).stack()
+            scale = alt.Scale(domain=[min(0, ends.min()), max(0, ends.max())], nice=True)
         axis = alt.Axis(format=".0%" if form == "%" else form, tickCount=5)
         y = alt.Y(f"{label}:N", sort=list(rows[label]), title=label if len(label) == 1 else None)
         base = alt.Chart(rows).encode(y=y.axis(labelLimit=260))

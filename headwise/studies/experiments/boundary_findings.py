@@ -120,7 +120,7 @@ def findings(groups: Sequence[Group], outcome: Sequence[str]) -> Findings:
         sentences += [*_guess(group.kind, pairs), *_targeting(group.kind, own)]
     panels = summary["prompts"].map(_KINDS) + ": " + summary["measure"].map(_MEASURES)
     figure = study_charts.intervals(
-        summary.assign(panel=panels),
+        summary.assign(panel=panels, axis=summary["measure"]),
         "choice",
         "",
         "panel",
