@@ -38,7 +38,8 @@ def compare(lens: hw.Lens, bridge: TransformerBridge, count: int, rounds: int) -
         torch.autograd.grad(logits.gather(1, answers).diff().sum(), x)
 
     def theirs() -> None:
-        own, config = iter(answers), peer.EdgeAttributionConfig("edge")
+        """It calls the metric on each pair's two runs in turn."""
+        own, config = iter(answers.repeat_interleave(2, 0)), peer.EdgeAttributionConfig("edge")
         peer.attribution_patch(bridge, *ids, lambda x: x[0, -1, next(own)].diff()[0], config)
 
     def ours(method: str = "eap") -> None:

@@ -16,11 +16,12 @@ from headwise.core.model.anatomy import Anatomy, Block
 from headwise.core.model.families import Family
 from headwise.core.model.vision.base import Vision
 from headwise.core.model.vision.canvas import Canvas
-from headwise.core.model.weights import effective_norm, effective_rows
+from headwise.core.model.weights import FrozenNorm, effective_matrix, effective_norm, effective_rows
 from headwise.core.passes.gradients import gradients, with_gradients
 from headwise.core.passes.losses import (
     Loss,
     Measure,
+    Sum,
     Value,
     one_per_sequence,
     require_finite,
@@ -30,8 +31,11 @@ from headwise.core.passes.memory import PassSize, explained, require_room, room_
 from headwise.core.passes.prefix_cache import NO_CACHE, PrefixCache, differs
 from headwise.core.passes.reading import Reading
 from headwise.core.passes.sites import SITES, Point, Site, axis_sizes, hookable_sites
+from headwise.core.passes.stem import Stem
 from headwise.core.passes.taps import Form, Note, Place, Readings, Tap, precise, whole
 from headwise.core.prompting.defence import QUESTION_MARK, Defence
+from headwise.core.prompting.given_ids import is_dataset
+from headwise.core.prompting.vocabulary import Vocabulary
 from headwise.interventions.sited import Rewrite, SitedEdit
 from headwise.probes.recording import Recorder
 from headwise.probes.selection import Layers, Selection
@@ -59,6 +63,7 @@ __all__ = [
     "Family",
     "Findings",
     "Form",
+    "FrozenNorm",
     "Greedy",
     "Item",
     "Judge",
@@ -82,20 +87,25 @@ __all__ = [
     "Site",
     "SitedEdit",
     "Spans",
+    "Stem",
     "Study",
     "SuffixSearch",
+    "Sum",
     "Tap",
     "Turn",
     "Value",
     "Vision",
+    "Vocabulary",
     "Watcher",
     "axis_sizes",
     "differs",
+    "effective_matrix",
     "effective_norm",
     "effective_rows",
     "explained",
     "gradients",
     "hookable_sites",
+    "is_dataset",
     "one_per_sequence",
     "precise",
     "rehearsed",

@@ -174,6 +174,7 @@ def test_built_in_methods_take_from_core_only_what_extend_offers():
     plumbing = {"provenance", "identity", "require_repeated", "numbers_in", "fingerprint"}
     aliases = {
         "Promptable",
+        "Prompts",
         "Images",
         "Message",
         "SpanSpec",
@@ -213,7 +214,8 @@ def test_no_two_types_share_a_name():
 
 def test_public_calls_show_their_real_signatures():
     packages = [
-        import_module(f"headwise.{n}") for n in ("attacks", "interventions", "probes", "studies")
+        import_module(f"headwise.{n}")
+        for n in ("attacks", "circuits", "interventions", "probes", "studies")
     ]
     calls = [getattr(package, name) for package in packages for name in package.__all__]
     calls += [interventions.Mitigation.generate, hw.Lens.generate, hw.Lens.read, hw.Lens.hooks]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headwise.circuits.graph import STREAMS, Graph, Outlet
 from headwise.core.lens import Lens, Prompts
+from headwise.core.model.weights import Stream
 from headwise.core.passes.losses import Loss
 from headwise.core.passes.memory import PassSize, require_room, room_for_results
 from headwise.core.passes.reading import Reading
@@ -22,7 +23,6 @@ from headwise.records.errors import HeadwiseError, for_each_prompt
 from headwise.records.prompt import Prompt, Spans, Where
 
 _T = TypeVar("_T")
-Stream = Float[Tensor, "batch column d_model"]
 Feed = Callable[[Outlet, Stream], Stream]
 """From the stream at an outlet to what is read there."""
 

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headwise.circuits.graph import Circuit, Outlet
-from headwise.circuits.pairs import PairBatch, Pairs, Stream
+from headwise.circuits.pairs import PairBatch, Pairs
 from headwise.core.lens import Lens, Prompts
 from headwise.core.model.anatomy import Anatomy
+from headwise.core.model.weights import Stream
 from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.prefix_cache import differs
 from headwise.core.passes.sites import Point

@@ -15,10 +15,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwise.circuits.graph import Outlet
-from headwise.circuits.pairs import PairBatch, Pairs, Stream
+from headwise.circuits.pairs import PairBatch, Pairs
 from headwise.circuits.running import require_exact
 from headwise.core.lens import Lens, Prompts
-from headwise.core.model.weights import effective_norm
+from headwise.core.model.weights import Stream, effective_norm
 from headwise.core.passes.gradients import gradients, with_gradients
 from headwise.core.passes.losses import Loss, require_finite
 from headwise.core.passes.sites import Point
@@ -86,7 +86,7 @@ def _shares(steps: int | Sequence[float]) -> list[float]:
     return list(map(float, steps))
 
 
-class _Run(NamedTuple):
+class _Slopes(NamedTuple):
     """All along one axis of tokens."""
 
     values: dict[Point, Tensor]
@@ -109,7 +109,7 @@ def _summed(shares: Sequence[float], batch: PairBatch) -> Scores:
     return total
 
 
-def _differentiated(batch: PairBatch, share: float) -> _Run:
+def _differentiated(batch: PairBatch, share: float) -> _Slopes:
     """A pass whose embeddings are `share` of the way from corrupt to clean, and its gradients."""
     layers, device, zeros = (
         range(batch.graph.n_layers),
@@ -133,14 +133,14 @@ def _differentiated(batch: PairBatch, share: float) -> _Run:
         metric, reading = batch.run(feed, [*kept, *inputs], [between], tracked=True)
         leaves = [*(reading.zeros[tap] for tap in inputs), *zeros.values()]
         slopes = [precise(flat(x)) for x in gradients(metric, leaves)]
-    return _Run(
+    return _Slopes(
         {tap.point: reading[tap] for tap in kept},
         {tap.point: x for tap, x in zip(inputs, slopes, strict=False)},
         dict(zip(zeros, slopes[len(inputs) :], strict=True)),
     )
 
 
-def _products(batch: PairBatch, run: _Run, changes: dict[Point, Tensor], some: slice) -> Scores:
+def _products(batch: PairBatch, run: _Slopes, changes: dict[Point, Tensor], some: slice) -> Scores:
     """Each source's change times each later reader's gradient, summed over some tokens."""
     graph, anatomy, first = batch.graph, batch.lens.cfg, changes[_EMBEDDED][some]
     sources, scores = (

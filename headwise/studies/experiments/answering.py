@@ -10,7 +10,7 @@ import pandas as pd
 from headwise.core.editing import Edit
 from headwise.core.evidence import Numbers, rehearsed
 from headwise.core.lens import Lens
-from headwise.core.prompting.chat import Message, parts_of
+from headwise.core.prompting.chat import Message
 from headwise.interventions import OPERA, VCD, Mitigation
 from headwise.interventions.mitigation import Method
 from headwise.records.arguments import as_list
@@ -106,8 +106,8 @@ class AnswerStudy(Study):
         system: str | None,
     ) -> dict[str, Any]:
         """An item's `answers` by condition, and those `left_out` since they need a picture."""
-        found, parts = {}, parts_of(question, system, image)
-        pictured = any(isinstance(part.content, Picture) for part in parts)
+        found, last = {}, "" if isinstance(question, str) else question[-1]["content"]
+        pictured = bool(image) or not isinstance(last, str)  # a message in parts has a picture
         for name, mitigation in self.mitigations.items():
             if _needs_a_picture(mitigation) and not pictured:
                 if not lens.cfg.family.vision:
