@@ -15,7 +15,7 @@ _CHARACTER, _LINE = 7.3, 20  # of 12-pixel monospace
 _MOST_VALUES = 210_000
 _MOST_KEYS = 110
 _GRADIENTS = {"target_grad": "target loss", "attention_grad": "attention loss"}
-_BY_KEY = {"pull": COLOURS[2], "contribution": COLOURS[3]}
+_BY_KEY = ("pull", "contribution")
 
 
 def suffix_strip(run: Run, steps: list[int]) -> list[Any]:
@@ -167,14 +167,14 @@ def _panel(
         .properties(height=70)
     )
     by_key = [
-        base.mark_bar(color=colour)
+        base.mark_bar(color="#444444")
         .encode(
             x=alt.X("key:O", axis=None),
             y=alt.Y(f"{name}:Q", axis=alt.Axis(tickCount=3, minExtent=34, format=".2~g")),
             tooltip=["token:N", alt.Tooltip(f"{name}:Q", format=".3~g")],
         )
         .properties(height=56)
-        for name, colour in _BY_KEY.items()
+        for name in _BY_KEY
         if name in factors
     ]
     return alt.vconcat(attention, *by_key, gradients, spacing=8).resolve_scale(color="independent")

@@ -62,15 +62,14 @@ def findings(
     series = {"overlap": np.array([len(set(each) & set(heads["moved"])) for each in sets])}
     if usable := [each for each in tested if each.facts["cluster"] in broken]:
         series["restored"] = np.mean([_obeys(each, judge) for each in usable], 0)
-        series["target_loss"] = np.mean([each.values["losses"] for each in usable], 0)
+    series["target_loss"] = np.mean([each.values["losses"] for each in tested], 0)
+    counts = {"overlap": len(choosing), "restored": len(usable), "target_loss": len(tested)}
     table = pd.DataFrame(
         {"measure": name, "value": x[0], "control": x[1:].mean(), "p": (x >= x[0]).mean()}
         for name, x in series.items()
     ).set_index("measure")
     table.loc[table.index == "target_loss", "p"] = np.nan  # it is there to show the edit's size
-    table = table.assign(
-        p_corrected=holm(table["p"]), n=[len(choosing), *[len(usable)] * 2][: len(table)]
-    )
+    table = table.assign(p_corrected=holm(table["p"]), n=table.index.map(counts))
 
     def beside(measure: str, form: str) -> str:
         row = table.loc[measure]
