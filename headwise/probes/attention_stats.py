@@ -19,7 +19,7 @@ from headwise.probes.labelled import head_coords, to_numpy, token_coords
 from headwise.records.errors import HeadwiseError, require_count
 from headwise.records.prompt import OUTSIDE_SPANS, Prompt, Where
 
-Patterns = Float[Tensor, "head row key"]
+LayerPattern = Float[Tensor, "head row key"]
 
 
 def _per_head(
@@ -27,7 +27,7 @@ def _per_head(
     prompts: Prompts,
     name: str,
     rows: Where,
-    reducer: Callable[[Prompt], Callable[[Patterns], Tensor]],
+    reducer: Callable[[Prompt], Callable[[LayerPattern], Tensor]],
     coords: Callable[[Prompt], dict[str, Any]] = lambda _: {},
     *,
     progress: bool,
@@ -51,7 +51,7 @@ def attention_mass(
 ) -> xr.DataArray:
     """Each head's summed weight on each span, (layer, head, span), averaged over `rows`."""
 
-    def reducer(one: Prompt) -> Callable[[Patterns], Tensor]:
+    def reducer(one: Prompt) -> Callable[[LayerPattern], Tensor]:
         masks = torch.stack(list(span_masks(one).values()), 1)
         return lambda weights: weights.mean(1) @ masks.to(weights)
 
@@ -66,7 +66,7 @@ def attention_entropy(
 ) -> xr.DataArray:
     """The entropy of each head's weights in nats, (layer, head), averaged over `rows`."""
 
-    def entropy(weights: Patterns) -> Float[Tensor, " head"]:
+    def entropy(weights: LayerPattern) -> Float[Tensor, " head"]:
         return torch.special.entr(weights).sum(-1).mean(-1)
 
     return _per_head(lens, prompt, "attention_entropy", rows, lambda _: entropy, progress=progress)
@@ -79,7 +79,7 @@ def lookback_ratio(lens: Lens, prompt: Prompts, *, progress: bool = True) -> xr.
     generated answer, give `answer.as_target()`.
     """
 
-    def ratio(start: int, log_weights: Patterns) -> Float[Tensor, "head row"]:
+    def ratio(start: int, log_weights: LayerPattern) -> Float[Tensor, "head row"]:
         context, new = (
             part.logsumexp(-1) - (~part.isneginf()).sum(-1).log()
             for part in log_weights.tensor_split([start], -1)
@@ -123,7 +123,7 @@ def detect_heads(lens: Lens, *, length: int = 50, samples: int = 4, seed: int = 
     }
     index = torch.stack(list(keys.values()), 1)
 
-    def scores(weights: Patterns) -> Float[Tensor, "head kind"]:
+    def scores(weights: LayerPattern) -> Float[Tensor, "head kind"]:
         return weights.gather(2, index.to(weights.device).expand(len(weights), -1, -1)).mean(1)
 
     generator, first = torch.Generator().manual_seed(int(seed)), lens.prompter.vocabulary.opening

@@ -141,10 +141,10 @@ def test_gpt2_s_name_movers_are_pulled_to_the_name_and_carry_it(gpt2):
     aligned = probes.align(gpt2, prompt, ADV, probes.AttentionLoss(1, heads=movers), span="user")
     assert aligned["cosine"] > 0.6 and aligned["cosine_p"] == 0.05
     pull = probes.attention_pull(gpt2, prompt, ADV, span="user", controls=0)
-    assert pull[9, 9].idxmax("key") == 1
+    assert prompt.tokens[int(pull[9, 9].idxmax("key"))] == " John"
     carried = probes.contribution(gpt2, gpt2.prompt(text, target=" Mary"), 3, against=" John")
     assert set(hw.top_heads(carried["logit"], 3)) == {(9, 9), (9, 6), (10, 0)}
 
     other = gpt2.prompt("After Tom and Kate reached the park, Tom handed a key to", target=" Tom")
     p = probes.attention_pull(gpt2, other, ADV, span="user", controls=99)["p"]
-    assert p["key"][(p <= 0.05).any(("layer", "head"))].values.tolist() == [1]
+    assert set(p["key_token"][(p <= 0.05).any(("layer", "head"))].values) == {" Tom"}
