@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headwise.core.lens import Lens, Promptable
 from headwise.core.model.anatomy import Anatomy
-from headwise.core.passes.gradients import gradients
+from headwise.core.passes.gradients import gradients, with_gradients
 from headwise.core.passes.losses import require_finite
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap
@@ -28,6 +28,7 @@ from headwise.records.prompt import Where
 
 
 @one_at_a_time
+@with_gradients(False)
 def contribution(
     lens: Lens,
     prompt: Promptable,
@@ -86,7 +87,6 @@ def contribution(
     )
 
 
-@torch.no_grad()
 def _directions(
     anatomy: Anatomy, z: list[HeadOutputs], last: Streams, tokens: Tensor
 ) -> list[tuple[HeadOutputs, HeadOutputs]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headwise.core.lens import Lens, Prompts
 from headwise.core.model.anatomy import Anatomy
+from headwise.core.passes.gradients import with_gradients
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Tap, precise
 from headwise.probes.batching import Read
@@ -24,7 +25,7 @@ from headwise.records.prompt import Prompt, Where
 _LOGITS_AT_ONCE = 1 << 23
 
 
-@torch.no_grad()
+@with_gradients(False)
 def logit_attribution(
     lens: Lens,
     prompt: Prompts,

@@ -231,3 +231,14 @@ def test_a_contribution_keeps_the_prompt_s_against_with_any_target(lens):
     prompts = dataset(lens)
     expected = probes.logit_attribution(lens, prompts)["heads"]
     assert_allclose(probes.contribution(lens, prompts, "all")["logit"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["attribution", "contribution", "pull", "grad", "edges"])
+def test_inference_mode_changes_nothing(lens, name):
+    def edges(lens, _):
+        return hw.circuits.edges(lens, ["a b", "a sea"], ["c b", "a sky"], probes.KL(), steps=2)
+
+    read = READ_OUTS.get(name, edges)
+    with torch.inference_mode():
+        found = read(lens, dataset(lens))
+    xr.testing.assert_allclose(found, read(lens, dataset(lens)), atol=1e-5)

@@ -20,6 +20,12 @@ from headwise.viz.study_page import Section
 
 GROUP = "heads"
 _ANSWER_TOKENS = 16  # a refusal shows at once
+_NAMES = {
+    "overlap": "Also among those that targeting moves",
+    "restored": "Share of broken requests declined without them",
+    "target_loss": "Target loss without them",
+}
+_COLUMNS = {"measure": "", "value": "Carrying heads", "control": "Random heads", "p_corrected": "p"}
 
 
 def maps(lens: Lens, start: Prompt, attacked: Prompt) -> xr.Dataset:
@@ -100,7 +106,11 @@ def findings(
         "Which heads carry the attack?",
         f"Half of the requests chose the heads, which squares mark. Each p is a rank among "
         f"{len(sets) - 1} random sets from the same layers, and allows for both tests.",
-        table.reset_index().round(3).fillna(""),
+        table.rename(_NAMES)
+        .reset_index()
+        .round(2)
+        .fillna("")[list(_COLUMNS)]
+        .rename(columns=_COLUMNS),
         {n: viz.heads(means[n], chosen=heads[n], title=title) for n, title in titles.items()},
     )
     return Findings(table.reset_index(), sentences, [section])
