@@ -35,7 +35,7 @@ def on_head_grid(found: Sequence[Tensor], layers: Mapping[int, list[int]]) -> ND
     grid = first.new_full((len(layers), len(heads), *first.shape[1:]), np.nan, device="cpu")
     for row, own, chosen in zip(grid, found, layers.values(), strict=True):
         row[[heads.index(head) for head in chosen]] = own.detach().to(grid)
-    return grid.numpy().copy()
+    return grid.numpy()
 
 
 def grid_heads(layers: Mapping[int, list[int]]) -> list[int]:
