@@ -1,7 +1,7 @@
 """The `headwise` command. Heavy imports wait until a command runs, so that --help is instant."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -83,6 +83,19 @@ def _loading(context: typer.Context) -> dict[str, Any]:
     found = {name: given[name] for name in _LOADING if given.get(name)}
     pairs = {f"{kind}_options": given.get(f"{kind}_option") for kind in ("image", "template")}
     return found | {name: options_of(typed) for name, typed in pairs.items() if typed}
+
+
+def _rows_for(out: Path, read: Callable[[Path], list[Any]], data: Path) -> list[Any]:
+    """Before the model loads: refuse a used folder or a bad file, and say what was read."""
+    from headwise.records.folder import Folder
+    from headwise.studies.data.tables import what_was_read
+
+    Folder(out).require_free()
+    Folder(out).require_idle()
+    rows = read(data)
+    pictures = sum(bool(row.image) for row in rows)
+    _say(what_was_read([row.source for row in rows], pictures), err=True)
+    return rows
 
 
 def _setting(text: str, default: str) -> Any:
@@ -173,15 +186,8 @@ def ablate(
     special_tokens: ControlTokens = None,
 ) -> None:
     """Ablate each head in turn, and tabulate how much the target loss rises."""
-    from headwise.records.folder import Folder
-    from headwise.studies.data.tables import what_was_read
-
     with _short_errors():
-        Folder(out).require_free()
-        Folder(out).require_idle()
-        rows = hw.studies.read_prompts(data)
-        pictures = sum(bool(row.image) for row in rows)
-        _say(what_was_read([row.source for row in rows], pictures), err=True)
+        rows = _rows_for(out, hw.studies.read_prompts, data)
         lens = hw.load(model, **_loading(context))
         prompts = [row.prompt(lens) for row in rows]
         table = hw.studies.ablate(
@@ -221,15 +227,8 @@ def circuit(
     special_tokens: ControlTokens = None,
 ) -> None:
     """Score every edge between heads on pairs of prompts, and draw and test the circuit."""
-    from headwise.records.folder import Folder
-    from headwise.studies.data.tables import what_was_read
-
     with _short_errors():
-        Folder(out).require_free()
-        Folder(out).require_idle()
-        rows = hw.studies.read_pairs(data)
-        pictures = sum(bool(row.image) for row in rows)
-        _say(what_was_read([row.source for row in rows], pictures), err=True)
+        rows = _rows_for(out, hw.studies.read_pairs, data)
         lens = hw.load(model, **_loading(context))
         clean, corrupt = zip(
             *(row.prompts(lens, None if chat else False, join) for row in rows), strict=True

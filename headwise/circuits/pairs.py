@@ -17,6 +17,7 @@ from headwise.core.passes.reading import Reading
 from headwise.core.passes.sites import Point
 from headwise.core.passes.taps import Place, Tap
 from headwise.interventions.metrics import Metric, Scorer
+from headwise.interventions.replacing import require_as_many
 from headwise.probes.batching import in_batches, padded
 from headwise.probes.wiring import Wiring, input_norms
 from headwise.records.errors import HeadwiseError, for_each_prompt
@@ -44,10 +45,7 @@ class Pairs:
         max_bytes: int | None,
     ) -> None:
         self.lens, self.graph, self.clean = lens, Graph(lens.cfg), lens.as_prompts(clean)
-        if len(others := lens.as_prompts(corrupt)) != len(self.clean):
-            raise HeadwiseError(
-                f"There are {len(self.clean)} clean prompts and {len(others)} corrupt ones."
-            )
+        require_as_many(self.clean, others := lens.as_prompts(corrupt))
         self.corrupt = for_each_prompt(self._lined_up, zip(self.clean, others, strict=True))
         self.scorer = Scorer(lens, self.clean, metric, rows)
         self.taps = (

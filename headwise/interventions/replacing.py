@@ -56,7 +56,7 @@ class Patch(SitedEdit):
         if self.onto is not None:
             return [sources[index] for index in map(self._pairing(lens, sources), prompts)]
         if is_dataset(self.source):
-            _require_as_many(sources, prompts)
+            require_as_many(sources, prompts)
             return sources
         return sources * len(prompts)
 
@@ -67,7 +67,7 @@ class Patch(SitedEdit):
                 raise HeadwiseError("Say which prompt takes from which: Patch(..., onto=prompts).")
             return lambda _: 0
         onto, known = lens.as_prompts(self.onto), dict[Prompt, int]()
-        _require_as_many(sources, onto)
+        require_as_many(sources, onto)
         for index, (source, prompt) in enumerate(zip(sources, onto, strict=True)):
             if sources[known.setdefault(prompt.without_target(), index)] != source:
                 raise HeadwiseError(f"Prompt {index} of onto= is there twice, with two sources.")
@@ -205,7 +205,7 @@ def _stored(
     return lru_cache(room)(lambda index: run([prompts[index]])[0])
 
 
-def _require_as_many(sources: Sequence[Prompt], prompts: Sequence[Prompt]) -> None:
+def require_as_many(sources: Sequence[Prompt], prompts: Sequence[Prompt]) -> None:
     if len(sources) != len(prompts):
         raise HeadwiseError(
             f"There are {len(sources)} clean prompts and {len(prompts)} corrupt ones."

@@ -27,7 +27,7 @@ from headwise.probes.batching import progress_bar
 from headwise.probes.labelled import to_numpy
 from headwise.probes.selection import Layers, Selection
 from headwise.records.digests import described
-from headwise.records.errors import HeadwiseError, name_of, require_choice
+from headwise.records.errors import HeadwiseError, for_each_prompt, name_of, require_choice
 from headwise.records.head import Heads
 from headwise.records.prompt import Prompt, Where
 
@@ -226,13 +226,14 @@ def _checked(lens: Lens, prompts: list[Prompt], edits: list[SitedEdit]) -> Selec
     selection = edits[0].selection(lens.cfg)
     if not SITES[selection.site].in_block:
         raise HeadwiseError(f"The site {selection.site!r} is in no layer, so it cannot be swept.")
-    for index, (prompt, edit) in enumerate(zip(prompts, edits, strict=True)):
-        try:
-            if edit.selection(lens.cfg) != selection:
-                raise HeadwiseError("Its edit is at other heads or another site than the first's.")
-            edit.require_fits(lens, prompt)
-        except HeadwiseError as error:
-            raise HeadwiseError(f"Prompt {index}: {error}") from None
+
+    def require_fits(pair: tuple[Prompt, SitedEdit]) -> None:
+        prompt, edit = pair
+        if edit.selection(lens.cfg) != selection:
+            raise HeadwiseError("Its edit is at other heads or another site than the first's.")
+        edit.require_fits(lens, prompt)
+
+    for_each_prompt(require_fits, zip(prompts, edits, strict=True))
     return selection
 
 

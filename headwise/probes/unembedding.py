@@ -48,7 +48,8 @@ def logit_attribution(
 
     def tokens_of(one: Prompt) -> list[int]:
         right = int(target_ids(one)[step]) if token is None else one_token(lens, token)
-        wrong = wrong_token(lens, one, against, one.positions(("output", step)) * (token is None))
+        target_row = one.positions(("output", step)) if token is None else []
+        wrong = wrong_token(lens, one, against, target_row)
         return [right] if wrong is None else [right, wrong]
 
     def taps_of(one: Prompt) -> list[Tap]:

@@ -54,6 +54,7 @@ def circuit(
         folder.require_free()  # another process may have just finished
         scores = circuits.edges(*task, method=method, progress=progress)
         settings = {**scores.attrs, "top": top, "controls": controls, "seed": seed}
+        known = provenance(lens)
         chosen = circuits.top(scores, min(top, int(scores.count())))
         edges = circuits.table(chosen)
         # These are written first, since the curve takes far longer.
@@ -61,7 +62,7 @@ def circuit(
             {
                 "scores.nc": scores.to_netcdf(engine="h5netcdf"),
                 "circuit.csv": as_csv(edges),
-                "settings.json": as_json(settings | provenance(lens)),
+                "settings.json": as_json(settings | known),
             }
         )
         value = float(circuits.evaluate(*task, chosen, progress=progress).mean())
@@ -78,7 +79,7 @@ def circuit(
             Section("The circuit", "Edges that are drawn wider matter more.", figures=views),
             Section("Its largest edges", "circuit.csv has them all.", largest),
         ]
-        name = provenance(lens)["model"]
+        name = known["model"]
         facts = [("Settings", settings | {"model": name})]
         page = study_page(
             f"A circuit in {Path(name).name or 'a model'}", sentences, sections, facts
